@@ -1,0 +1,69 @@
+"""Shields ML programs from known faults in the compilers under them.
+
+import safecast
+safecast.install()
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+from safecast._errors import KnownFaultError, SafecastError, SafecastWarning
+
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Iterable
+
+    from safecast._guard import RuleStatus
+
+__all__ = [
+    "KnownFaultError",
+    "SafecastError",
+    "SafecastWarning",
+    "install",
+    "status",
+    "uninstall",
+]
+
+
+def install(
+    *,
+    disable: bool | str | Iterable[str] | None = None,
+    force: str | Iterable[str] | None = None,
+    exact: bool | None = None,
+    mode: Literal["fix", "warn", "raise"] | None = None,
+    rules: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
+) -> None:
+    """Guards this process and the Python processes that it starts.
+
+    Works before or after a framework is imported, and imports none. An argument left out keeps
+    the value of an earlier call. `disable`, `force` and `rules` add to their environment
+    variables; `exact` and `mode` override theirs.
+
+    Args:
+        disable: True for all rules, or rule ids. Wins over `force`.
+        force: ids of rules to apply whatever the host, release and tier.
+        exact: also cure faults of the last bit.
+        mode: on a known fault, cure it, only warn, or raise KnownFaultError.
+        rules: rule files or folders, which override shipped rules by id.
+
+    Raises:
+        SafecastError: a setting or rule file is bad. Nothing has changed then.
+    """
+    from safecast import _installation
+
+    _installation.install(disable=disable, force=force, exact=exact, mode=mode, rules=rules)
+
+
+def uninstall() -> None:
+    """Removes the guard and restores the environment variables that `install` set."""
+    from safecast import _installation
+
+    _installation.uninstall()
+
+
+def status() -> list[RuleStatus]:
+    """Each rule's `id`, `state`, `reason`, `evidence`, and how often it `fired`."""
+    from safecast import _installation
+
+    return _installation.status()

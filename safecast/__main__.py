@@ -1,0 +1,5 @@
+import sys
+
+from safecast.cli import main
+
+sys.exit(main())

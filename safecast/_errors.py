@@ -1,0 +1,26 @@
+"""What safecast raises and warns. Every layer may import this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class SafecastError(Exception):
+    """A bad setting, rule file or request."""
+
+
+class KnownFaultError(SafecastError):
+    """The program would meet a known compiler fault, and it is not being cured."""
+
+
+class SafecastWarning(RuntimeWarning):
+    """A known fault, or a whole framework, is left unguarded."""
+
+
+def unknown(kind: str, word: str, valid: Iterable[str]) -> str:
+    """The message for a word outside its vocabulary, with the nearest valid one."""
+    import difflib
+
+    nearest = difflib.get_close_matches(word[:100], sorted(valid), n=1, cutoff=0)
+    advice = f"the nearest valid one is {nearest[0]!r}" if nearest else "none is valid here"
+    return f"unknown {kind} {word[:100]!r}; {advice}"

@@ -1,0 +1,39 @@
+"""The command line: argument parsing and printing only.
+
+A command is a module here. Its docstring is its help, and it has `configure(parser)` and
+`run(args) -> int`, with heavy imports inside `run`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from safecast._errors import SafecastError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="safecast", description="Shields ML programs from known compiler faults."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for found in pkgutil.iter_modules(__path__):
+        if not found.name.startswith("_"):
+            module = importlib.import_module(f"{__name__}.{found.name}")
+            command = commands.add_parser(
+                found.name, help=module.__doc__, description=module.__doc__
+            )
+            command.add_argument("--json", action="store_true", help="print JSON")
+            command.set_defaults(run_command=module.run)
+            module.configure(command)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run_command(args))
+    except SafecastError as error:
+        print(f"safecast: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,72 @@
+"""What several commands parse and print alike."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TextIO
+
+from safecast._errors import SafecastError, unknown
+from safecast._guard import load_table
+from safecast._settings import Settings
+from safecast.table import Rule, Table
+
+REPORT_FORMAT = 1
+_EVIDENCE_LABELS = {"reported": "reported only, not measured"}
+
+
+def settings_and_table() -> tuple[Settings, Table]:
+    settings = Settings.from_environment(os.environ)
+    return settings, load_table(settings)
+
+
+def rules_named(ids: Iterable[str], table: Table) -> list[Rule]:
+    wanted = [identifier.strip().lower() for identifier in ids]
+    for identifier in wanted:
+        if identifier not in table.rules:
+            raise SafecastError(unknown("rule", identifier, table.rules))
+    return [table.rules[identifier] for identifier in wanted]
+
+
+def evidence_label(evidence: str) -> str:
+    return _EVIDENCE_LABELS.get(evidence, evidence)
+
+
+def print_json(report: Mapping[str, Any], file: TextIO | None = None) -> None:
+    print(json.dumps({"format": REPORT_FORMAT, **report}, indent=2), file=file)
+
+
+def print_columns(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print((indent + "  ".join(map(str.ljust, row, widths))).rstrip())
+
+
+def add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    """`script.py args` or `-m module args`, as for python itself."""
+    parser.add_argument(
+        "--ignore-table",
+        action="store_true",
+        help="leave out the shipped rules; keep those of SAFECAST_RULES",
+    )
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
+
+
+def program_arguments(args: argparse.Namespace) -> list[str]:
+    """What would follow `python` on a command line."""
+    if args.module:
+        return ["-m", *args.module, *args.script]
+    script: list[str] = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not script:
+        raise SafecastError("name a script, or a module after -m")
+    if not os.path.exists(script[0]):
+        raise SafecastError(f"{script[0]}: no such file")
+    return script
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

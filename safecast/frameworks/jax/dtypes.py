@@ -1,0 +1,63 @@
+"""MLIR's tensor types, in NumPy's terms."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from typing import Any, NamedTuple
+
+from safecast.table.vocabulary import DTYPES
+
+
+def _mlir_name(dtype: str) -> str:
+    irregular = {
+        "bool": "i1",
+        "bfloat16": "bf16",
+        "complex64": "complex<f32>",
+        "complex128": "complex<f64>",
+    }
+    stem, _, layout = dtype.partition("_")
+    return irregular.get(dtype) or stem.replace("float", "f").replace("int", "i") + layout.upper()
+
+
+MLIR_NAMES = {name: _mlir_name(name) for names in DTYPES.values() for name in names}
+_NUMPY_NAMES = {mlir: name for name, mlir in MLIR_NAMES.items()}
+_TENSOR = re.compile(r"tensor<((?:\d+x)*)(complex<\w+>|\w+)[,>]")
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"tensor<{''.join(f'{n}x' for n in self.shape)}{MLIR_NAMES[self.dtype]}>"
+
+
+def type_of(value: Any) -> TensorType:
+    """The dtype is "" for a token, a tuple, or a tensor of unknown shape."""
+    return parse_type(str(value.type))
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_type(text: str) -> TensorType:
+    found = _TENSOR.match(text)
+    if not found or found[2] not in _NUMPY_NAMES:
+        return TensorType("", ())
+    return TensorType(_NUMPY_NAMES[found[2]], tuple(map(int, found[1].split("x")[:-1])))
+
+
+def bits(dtype: str) -> int:
+    return 1 if dtype == "bool" else int(re.findall(r"\d+", dtype)[0])
+
+
+def is_float(dtype: str) -> bool:
+    return dtype in DTYPES["floating"]
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype in DTYPES["integer"]

@@ -1,0 +1,73 @@
+"""Runs an op on other element types than the program gave it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from safecast.frameworks.jax.builder import Site, Tensor, mlir_type
+from safecast.frameworks.jax.dtypes import TensorType, bits, is_float, is_integer, type_of
+from safecast.frameworks.jax.graph import body_ops, name_of
+
+Cast = Callable[[Tensor, str], Tensor]
+
+# These depend on the width itself.
+_NOT_WIDENED = frozenset({
+    "count_leading_zeros", "mulhi", "next_after", "popcnt", "reduce_precision",
+    "shift_right_arithmetic", "shift_right_logical",
+})  # fmt: skip
+_TYPE_BLIND = frozenset({"add", "compare", "maximum", "minimum", "multiply", "return", "select"})
+
+
+def widen(site: Site) -> None:
+    """Computes narrow floats in float32 and narrow integers in 32 bits.
+
+    Integers wrap to the same value. float32 has over twice the digits of any narrower float, so
+    rounding its result again equals rounding once for +, -, *, / and sqrt.
+    """
+    if site.name not in _NOT_WIDENED:
+        retype(site, _wider, Tensor.convert)
+
+
+def _wider(dtype: str) -> str:
+    if is_float(dtype) and bits(dtype) < 32:
+        return "float32"
+    if is_integer(dtype) and bits(dtype) < 32:
+        return "uint32" if dtype.startswith("u") else "int32"
+    return dtype
+
+
+def retype(site: Site, stand_in: Callable[[str], str], cast: Cast) -> None:
+    """Makes the op work on `stand_in(dtype)` for each dtype, with `cast` on the ways in and out."""
+
+    def change(value: Any) -> str:
+        dtype, shape = type_of(value)
+        if stand_in(dtype) != dtype:
+            value.set_type(mlir_type(TensorType(stand_in(dtype), shape)))
+        return dtype
+
+    def cast_unless_same(tensor: Tensor, dtype: str) -> Tensor:
+        return tensor if tensor.dtype == dtype else cast(tensor, dtype)
+
+    def cast_operands(op: Any) -> None:
+        site.build_before(op)
+        for position, value in enumerate(list(op.operands)):
+            operand = Tensor(site, value)
+            op.operands[position] = cast_unless_same(operand, stand_in(operand.dtype)).value
+
+    cast_operands(site.op)
+    for region in site.op.regions:
+        ops, arguments = body_ops(region), list(region.blocks[0].arguments)
+        own = arguments + [result for op in ops for result in op.results]
+        if all(name_of(op) in _TYPE_BLIND and set(op.operands) <= set(own) for op in ops):
+            # A plain reducer accumulates in the stand-in type too, as XLA's own would.
+            for value in own:
+                change(value)
+            continue
+        cast_operands(ops[-1])
+        site.build_before(body_ops(region)[0])
+        for argument in arguments:
+            dtype = change(argument)
+            site.pass_through(argument, lambda t: cast_unless_same(t, dtype))  # noqa: B023
+    original = [change(result) for result in site.op.results]
+    site.map_results(lambda position, result: cast_unless_same(result, original[position]))

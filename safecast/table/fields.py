@@ -1,0 +1,80 @@
+"""Typed reads of parsed TOML, forgiving of letter case and stray spaces."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, get_args, get_origin
+
+from safecast._errors import SafecastError, unknown
+
+_KIND_NAMES = {
+    str: "a quoted string",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "a table",
+}
+
+
+@contextlib.contextmanager
+def inside(place: str) -> Iterator[None]:
+    """Puts `place` in front of any complaint, so that the message spells the whole path."""
+    try:
+        yield
+    except (SafecastError, ValueError) as error:
+        raise SafecastError(f"{place}: {error}") from None
+
+
+def word(value: Any, kind: str = "word", valid: Collection[str] | None = None) -> str:
+    cleaned = str(typed(value, str)).strip().lower()
+    if valid is not None and cleaned not in valid:
+        raise SafecastError(unknown(kind, cleaned, valid))
+    return cleaned
+
+
+def many(value: Any) -> list[Any]:
+    """One item may stand for a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
+def some(value: Any) -> list[Any]:
+    """Like `many`, where an empty list could mean either all or none."""
+    if value == []:
+        raise SafecastError("the list is empty")
+    return many(value)
+
+
+def typed(value: Any, kind: Any) -> Any:
+    if isinstance(kind, frozenset):
+        return word(value, "word", kind)
+    if get_origin(kind) is list:
+        return [typed(item, get_args(kind)[0]) for item in many(value)]
+    if type(value) is not kind and not (kind is float and type(value) is int):
+        raise SafecastError(f"expected {_KIND_NAMES[kind]}, got {repr(value)[:60]}")
+    return value
+
+
+def table(value: Any, valid: Collection[str], required: Collection[str] = ()) -> dict[str, Any]:
+    cleaned: dict[str, Any] = {}
+    for spelling, item in typed(value, dict).items():
+        key = word(spelling, "key", valid)
+        if key in cleaned:
+            raise SafecastError(f"the key {key!r} is given twice")
+        cleaned[key] = item
+    for key in required:
+        if key not in cleaned:
+            raise SafecastError(f"the key {key!r} is missing")
+    return cleaned
+
+
+def typed_table(
+    value: Any, required: Mapping[str, Any], optional: Mapping[str, Any]
+) -> dict[str, Any]:
+    kinds = {**required, **optional}
+    cleaned = table(value, kinds, required)
+    for key, item in cleaned.items():
+        with inside(key):
+            cleaned[key] = typed(item, kinds[key])
+    return cleaned

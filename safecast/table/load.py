@@ -1,0 +1,83 @@
+"""Finds and reads rule files."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from safecast._errors import SafecastError
+from safecast.table.fields import inside
+from safecast.table.model import Rule
+from safecast.table.parse import parse_document
+from safecast.table.vocabulary import Vocabulary
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_FILE_BYTES = 2 * 2**20
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the rules inside the package; a checkout holds them beside it.
+SHIPPED = _PACKAGE / "rules" if (_PACKAGE / "rules").is_dir() else _PACKAGE.parent / "rules"
+
+
+@dataclass(frozen=True)
+class Table:
+    version: str
+    rules: Mapping[str, Rule]
+    measured: Mapping[str, list[str]]
+    """For each framework, the releases that the shipped rules were measured on, oldest first."""
+
+
+def load(
+    vocabularies: Mapping[str, Vocabulary], paths: Iterable[str] = (), *, shipped: bool = True
+) -> Table:
+    """The shipped rules, overridden by id by each of `paths` in turn."""
+    rules: dict[str, Rule] = {}
+    for path in [*([SHIPPED] if shipped else []), *map(Path, paths)]:
+        rules.update(_read_path(path, vocabularies))
+    about = json.loads((SHIPPED / "table.json").read_bytes())
+    return Table(about["version"], rules, about["measured"])
+
+
+def _read_path(path: Path, vocabularies: Mapping[str, Vocabulary]) -> dict[str, Rule]:
+    rules: dict[str, Rule] = {}
+    for file in _rule_files(path):
+        for rule in read_file(file, vocabularies):
+            first = rules.setdefault(rule.id, rule)
+            if first is not rule:
+                raise SafecastError(f"{file}: rule {rule.id!r}: {first.source} has the same id")
+    return rules
+
+
+def _rule_files(path: Path) -> list[Path]:
+    try:
+        if not path.is_dir():
+            return [path]
+        # Hidden files are editors' locks and macOS's metadata.
+        visible = (file for file in path.iterdir() if not file.name.startswith("."))
+        return sorted(file for file in visible if file.suffix.lower() == ".toml")
+    except OSError as error:
+        raise SafecastError(f"{path}: {error.strerror}") from None
+
+
+def read_file(path: Path, vocabularies: Mapping[str, Vocabulary]) -> list[Rule]:
+    with inside(str(path)):
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+            if len(data) > MAX_FILE_BYTES:
+                raise SafecastError(f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+            document = tomllib.loads(data.decode("utf-8-sig"))
+        except OSError as error:
+            raise SafecastError(error.strerror) from None
+        except UnicodeDecodeError as error:
+            raise SafecastError(f"not UTF-8 at byte {error.start}; save it as UTF-8") from None
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise SafecastError(f"not valid TOML: {error}") from None
+        return parse_document(document, str(path), vocabularies)

@@ -1,0 +1,70 @@
+"""Ranges such as ">=0.4.30,<0.6", over versions and over numbers."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Point = tuple[float, ...]
+
+_COMPARISONS: dict[str, Callable[[Point, Point], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+_CLAUSE = re.compile(r"\s*(<=|>=|==|!=|<|>)?\s*(\S+)\s*")
+_VERSION = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9})*")
+_NUMBER = re.compile(r"-?([0-9]+(\.[0-9]+)?|inf)")
+
+
+def parse_version(text: str) -> Point:
+    """The release's numbers, so that "2.7.0+cpu" and "2.7.0.dev1" both count as 2.7."""
+    found = _VERSION.match(text)
+    if not found:
+        raise ValueError(f"{text!r} is not a version")
+    numbers = [int(part) for part in found[0].split(".")]
+    while numbers and numbers[-1] == 0:
+        numbers.pop()
+    return tuple(numbers)
+
+
+@dataclass(frozen=True)
+class Range:
+    text: str
+    clauses: tuple[tuple[str, Point], ...]
+
+    @classmethod
+    def of_versions(cls, text: str) -> Range:
+        return cls._parse(text, _VERSION, parse_version, ">=0.4.30,<0.6.0")
+
+    @classmethod
+    def of_numbers(cls, text: str) -> Range:
+        return cls._parse(text, _NUMBER, lambda number: (float(number),), ">=2,<4096")
+
+    @classmethod
+    def _parse(
+        cls, text: str, syntax: re.Pattern[str], to_point: Callable[[str], Point], example: str
+    ) -> Range:
+        clauses = []
+        for part in text.split(","):
+            found = _CLAUSE.fullmatch(part)
+            if not found or not syntax.fullmatch(found[2]):
+                raise ValueError(f"bad range {text[:100]!r}; write it like {example!r}")
+            clauses.append((found[1] or "==", to_point(found[2])))
+        parsed = cls("".join(text.split()), tuple(clauses))
+        # If anything is in the range, then a bound is, or a point just past one, or the least.
+        witnesses = [(), *(p for _, bound in clauses for p in (bound, (*bound, float("-inf"))))]
+        if not any(map(parsed.holds, witnesses)):
+            raise ValueError(f"bad range {text[:100]!r}: nothing is in it")
+        return parsed
+
+    def holds(self, point: Point) -> bool:
+        return all(_COMPARISONS[sign](point, bound) for sign, bound in self.clauses)
+
+    def __contains__(self, number: float) -> bool:
+        return self.holds((number,))
