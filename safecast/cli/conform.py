@@ -1,0 +1,109 @@
+"""Sweep ops, dtypes and contexts on the real compiler, against an exact reference."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safecast._errors import SafecastError, unknown
+from safecast.cli import _shared
+
+if TYPE_CHECKING:
+    from safecast.conformance.sweep.cells import Result
+    from safecast.conformance.sweep.report import Report
+
+_FAILURES_SHOWN = 10
+_PROGRESS_SECONDS = 5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--framework", choices=("jax", "torch", "tvm"), default="jax", help="default: jax")
+    add("--level", choices=("quick", "full", "complete"), default="quick", help="default: quick")
+    add("--op", action="append", default=[], help="only these ops, as in convert,add,chain")
+    add("--dtype", action="append", default=[], help="only these operand dtypes or cast targets")
+    add("--seed", type=int, default=0, help="draws other values, contexts and chains")
+    guard = parser.add_mutually_exclusive_group().add_argument
+    guard("--exact", action="store_true", help="cure faults of the last bit too, and fail on them")
+    guard("--unguarded", action="store_true", help="measure the bare compiler only")
+    add("--jobs", type=int, help="programs at a time (default: one for each core)")
+    add("--out", type=Path, default="conform-report", help="a folder (default: %(default)s)")
+    add("--resume", action="store_true", help="go on with the unfinished sweep in that folder")
+
+
+def run(args: argparse.Namespace) -> int:
+    from safecast.conformance.reference.formats import FORMATS
+    from safecast.conformance.sweep import page
+    from safecast.conformance.sweep.plan import OPS, Plan
+    from safecast.conformance.sweep.report import sweep
+
+    jobs = _cores() if args.jobs is None else args.jobs
+    if jobs < 1 or args.seed < 0:
+        raise SafecastError("--jobs must be at least 1, and --seed at least 0")
+    ops, dtypes = _names("op", args.op, OPS), _names("dtype", args.dtype, FORMATS)
+    plan = Plan(args.framework, args.level, args.seed, ops, dtypes)
+    settings, _ = _shared.settings_and_table()
+    guard = "off" if args.unguarded else "exact" if args.exact or settings.exact else "default"
+    journal = args.out / "journal.jsonl"
+    try:
+        report = sweep(
+            plan, guard, jobs=jobs, journal_path=journal, resume=args.resume, on_result=_progress()
+        )
+        as_json = json.dumps(report.to_json())
+        (args.out / "report.json").write_text(as_json)
+        (args.out / "report.html").write_text(page.render(report), encoding="utf-8")
+        journal.unlink()
+    except OSError as error:
+        raise SafecastError(f"cannot keep the results in {args.out}: {error}") from error
+    except KeyboardInterrupt:
+        _shared.progress("interrupted; the same command with --resume goes on")
+        raise
+    if args.json:
+        print(as_json)
+    else:
+        _print_summary(report, args.out)
+    return int(bool(report.failures))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _names(kind: str, lists: list[str], valid: Collection[str]) -> tuple[str, ...]:
+    names = sorted({name.strip().lower() for names in lists for name in names.split(",")})
+    for name in names:
+        if name not in valid:
+            raise SafecastError(unknown(kind, name, valid))
+    return tuple(names)
+
+
+def _progress() -> Callable[[Result, int, int], None]:
+    began = shown = time.monotonic()
+
+    def show(result: Result, done: int, total: int) -> None:
+        nonlocal shown
+        if done == total or time.monotonic() - shown >= _PROGRESS_SECONDS:
+            shown = time.monotonic()
+            _shared.progress(f"[{done}/{total}] {shown - began:.0f} s: {result.cell}")
+
+    return show
+
+
+def _print_summary(report: Report, folder: Path) -> None:
+    print(f"{report.compiler} on {report.machine}, level {report.plan.level}, guard {report.guard}")
+    counts = report.counts()
+    verdicts = [v for v in counts["unguarded"] if any(side[v] for side in counts.values())]
+    rows = [(verdict, *(str(side[verdict]) for side in counts.values())) for verdict in verdicts]
+    _shared.print_columns([("programs", *counts), *rows], indent="  ")
+    for result in report.failures[:_FAILURES_SHOWN]:
+        print(f"{result.final.verdict}: {result.cell}: {' '.join(result.final.detail.split())}")
+    if report.guard == "default" and any(counts["guarded"][v] for v in ("last-bit", "zero-sign")):
+        print("Faults of the last bit and of zero's sign are cured and counted only with --exact.")
+    print(
+        f"{len(report.failures)} of {len(report.results)} programs fail: {folder / 'report.html'}"
+    )

@@ -1,0 +1,123 @@
+"""Which cells each level runs."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from safecast.conformance.reference import aggregates, elementwise
+from safecast.conformance.reference.formats import FORMATS, Format
+from safecast.conformance.sweep.cells import Cell
+from safecast.conformance.sweep.random_chains import CHAIN_DTYPES
+
+LEVELS = ("quick", "full", "complete")
+FRAMEWORKS = ("jax", "torch", "tvm")
+OPS = ("convert", *elementwise.OPS, *aggregates.ARITY, "chain")
+
+Setting = tuple[str, tuple[int, ...]]
+
+# XLA hands a reduction of 4,096 elements or more to a library, and splits far larger loops among
+# threads. Odd lengths leave a scalar tail after the vector loop.
+_ALONE: Setting = ("alone", (4099,))
+_FOLDED: Setting = ("folded", (1027,))
+_CONSTANT: Setting = ("constant", (259,))
+_LONG_MAX: Setting = ("max", (2051, 2))
+_OTHER_SETTINGS: tuple[Setting, ...] = (
+    ("alone", (3,)),
+    ("alone", (6, 6)),
+    ("alone", (515, 513)),
+    ("max", (2047, 2)),
+    ("sum", (2051, 2)),
+    ("dot", (129, 32)),
+    ("select", (259,)),
+    ("broadcast", (67, 9)),
+    ("scan", (35, 2)),
+)
+_AGGREGATE_SHAPES = ((3, 4099), (5, 7), (130, 64))
+_CHAINS = {"quick": 60, "full": 600, "complete": 6000}
+_COMMON_DTYPES = ("bool", "int8", "uint8", "int32", "bfloat16", "float16", "float32")
+
+# The other frameworks' ops, each with the kinds of dtype for which they have it.
+_PORTABLE_OPS = {
+    "shift_left": ("int", "uint"),
+    "shift_right_arithmetic": ("int",),
+    "shift_right_logical": ("uint",),
+    "isclose": ("int", "uint", "float"),
+}
+_PORTABLE_SETTINGS: tuple[Setting, ...] = (
+    _ALONE,
+    ("alone", (3,)),
+    _CONSTANT,
+    ("broadcast", (67, 9)),
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    framework: str = "jax"
+    level: str = "quick"
+    seed: int = 0
+    ops: tuple[str, ...] = ()  # none means all
+    dtypes: tuple[str, ...] = ()
+
+    def cells(self) -> list[Cell]:
+        """Filters only remove cells, so a filtered run repeats a part of the whole one."""
+        every = self._jax_cells() if self.framework == "jax" else self._portable_cells()
+        return [
+            cell
+            for cell in every
+            if (not self.ops or cell.op in self.ops)
+            and (not self.dtypes or cell.dtype in self.dtypes or cell.target in self.dtypes)
+        ]
+
+    def _jax_cells(self) -> Iterator[Cell]:
+        formats = [format for format in FORMATS.values() if format.is_installed]
+        for format in formats:
+            bases = [Cell("convert", format.name, to.name) for to in formats if to is not format]
+            bases += [Cell(n, format.name) for n, op in elementwise.OPS.items() if op.takes(format)]
+            for base in bases:
+                for context, shape in self._settings(base):
+                    yield replace(base, context=context, shape=shape, seed=self.seed)
+            yield from self._aggregate_cells(format)
+        count = _CHAINS[self.level]
+        first = self.seed * _CHAINS["complete"]
+        for number in range(first, first + count):
+            yield Cell("chain", CHAIN_DTYPES[number % len(CHAIN_DTYPES)], seed=number)
+
+    def _settings(self, base: Cell) -> list[Setting]:
+        """The whole cross is slow to compile, so the lower levels draw from it by the seed."""
+        always = [s for s in (_ALONE, _FOLDED, _CONSTANT, _LONG_MAX) if _fits(base, s)]
+        others = [s for s in _OTHER_SETTINGS if _fits(base, s)]
+        common = base.dtype in _COMMON_DTYPES and base.target in ("", *_COMMON_DTYPES)
+        if self.level == "complete" or (self.level == "full" and common):
+            return always + others
+        rng = random.Random(f"{self.seed} {base}")
+        if self.level == "full":
+            return [*always, rng.choice(others)]
+        if common:
+            return [_ALONE, rng.choice(always[1:] + others)]
+        return [_ALONE] if rng.random() < 1 / 3 else []
+
+    def _aggregate_cells(self, format: Format) -> Iterator[Cell]:
+        if self.level == "quick" and format.name not in _COMMON_DTYPES:
+            return
+        for name in aggregates.ARITY:
+            if aggregates.takes(name, format):
+                for shape in _AGGREGATE_SHAPES[: 1 if self.level == "quick" else None]:
+                    yield Cell(name, format.name, shape=shape, seed=self.seed)
+
+    def _portable_cells(self) -> Iterator[Cell]:
+        vectorized: list[Setting] = [("vectorized", (4096,))] if self.framework == "tvm" else []
+        for op, kinds in _PORTABLE_OPS.items():
+            for format in FORMATS.values():
+                if format.kind in kinds and format.bits >= (16 if format.is_float else 8):
+                    for context, shape in (*_PORTABLE_SETTINGS, *vectorized):
+                        yield Cell(op, format.name, "", context, shape, self.seed)
+
+
+def _fits(base: Cell, setting: Setting) -> bool:
+    context = setting[0]
+    if context == "constant":
+        return base.op != "convert" and elementwise.OPS[base.op].arity == 2
+    return context not in ("sum", "dot", "select") or FORMATS[base.target or base.dtype].has_zero

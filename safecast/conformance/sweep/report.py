@@ -1,0 +1,71 @@
+"""Runs a plan from start to report."""
+
+from __future__ import annotations
+
+import platform
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safecast._errors import SafecastError
+from safecast.conformance.sweep import journal
+from safecast.conformance.sweep.cells import FAULTS, INEXACT, VERDICTS, Result
+from safecast.conformance.sweep.plan import Plan
+from safecast.conformance.sweep.runner import Runner
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    plan: Plan
+    guard: str  # "off", "default" or "exact"
+    compiler: str
+    machine: str
+    active_rules: list[str]
+    results: list[Result]
+
+    @property
+    def failures(self) -> list[Result]:
+        """What is left wrong although this tier should cure it; without the guard, all of it."""
+        failing = FAULTS if self.guard == "default" else FAULTS + INEXACT
+        return [result for result in self.results if result.final.verdict in failing]
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        """The number of programs by verdict, unguarded and guarded."""
+        sides = ("unguarded",) if self.guard == "off" else ("unguarded", "guarded")
+        tallies = {s: Counter(getattr(r, s).verdict for r in self.results) for s in sides}
+        return {side: {v: tally[v] for v in VERDICTS} for side, tally in tallies.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "counts": self.counts(), **asdict(self)}
+
+
+def sweep(
+    plan: Plan,
+    guard: str,
+    *,
+    jobs: int,
+    journal_path: Path,
+    resume: bool = False,
+    on_result: Callable[[Result, int, int], None] = lambda result, done, total: None,
+) -> Report:
+    """Leaves the journal in place: delete it once the report is safe."""
+    cells = plan.cells()
+    if not cells:
+        raise SafecastError(f"the {plan.level} level has no such program for {plan.framework}")
+    with Runner(
+        plan.framework, guarded=guard != "off", exact=guard == "exact", jobs=jobs
+    ) as runner:
+        compiler, active_rules = runner.describe()
+        machine = f"{platform.system()} {platform.machine()}"
+        facts = {"guard": guard, "compiler": compiler, "machine": machine, "rules": active_rules}
+        earlier = journal.begin(journal_path, {"format": FORMAT, **asdict(plan), **facts}, resume)
+        results = {result.cell: result for result in earlier}
+        for result in runner.run([cell for cell in cells if cell not in results]):
+            journal.append(journal_path, result)
+            results[result.cell] = result
+            on_result(result, len(results), len(cells))
+    return Report(plan, guard, compiler, machine, active_rules, [results[cell] for cell in cells])
