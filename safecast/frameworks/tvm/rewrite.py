@@ -1,0 +1,67 @@
+"""Finds the shifts that a rule matches, and replaces them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import tvm
+
+from safecast._errors import SafecastError, SafecastWarning
+from safecast.frameworks.tvm import nodes
+from safecast.frameworks.tvm.nodes import Node
+from safecast.frameworks.tvm.ranges import Ranges
+from safecast.frameworks.tvm.remedies import WIDTHS, bound_shift_amount
+from safecast.table import Pattern, Rule
+
+
+def cure_module(module: Node, rules: Sequence[Rule], fire: Callable[[Rule], bool]) -> Node:
+    """The module itself if nothing is to be cured; else a copy."""
+    cured = {}
+    for name, function in module.functions.items():
+        if not isinstance(function, tvm.tirx.PrimFunc):
+            continue
+        try:
+            if (replacement := _cure_function(function, rules, fire)) is not None:
+                cured[name] = replacement
+        except (SafecastError, Warning):
+            raise
+        except Exception as error:
+            # The function may be healthy, so a bug of ours must not stop the build.
+            problem = f"{name.name_hint}: {type(error).__name__}: {error}"
+            warnings.warn(f"safecast is NOT guarding {problem}", SafecastWarning, stacklevel=1)
+    if not cured:
+        return module
+    module = module.clone()
+    for name, function in cured.items():
+        module.update_func(name, function)
+    return module
+
+
+def _cure_function(function: Node, rules: Sequence[Rule], fire: Callable[[Rule], bool]) -> Node:
+    shifts = nodes.find_shifts(function)
+    if not shifts:
+        return None
+    ranges = Ranges(function)
+    target = (function.attrs.get("target") or tvm.target.Target("llvm")).kind.name
+
+    def rule_for(shift: Node) -> Rule | None:
+        width = WIDTHS.get(nodes.element_type(shift))
+        least, most = ranges.of(nodes.operands(shift)[1])
+        if width is None or (least >= 0 and most < width):
+            return None
+        return next((r for r in rules if any(_matches(p, shift, target) for p in r.match)), None)
+
+    def cure(shift: Node) -> Node:
+        return bound_shift_amount(shift) if rule_for(shift) else shift
+
+    matched = dict.fromkeys(filter(None, map(rule_for, shifts)))
+    return nodes.map_shifts(function, cure) if [rule for rule in matched if fire(rule)] else None
+
+
+def _matches(pattern: Pattern, shift: Node, target: str) -> bool:
+    return (
+        nodes.kind(shift) in pattern.ops
+        and (not pattern.dtypes or nodes.element_type(shift) in pattern.dtypes)
+        and all(isinstance(kinds, frozenset) and target in kinds for _, kinds in pattern.attrs)
+    )
