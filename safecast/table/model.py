@@ -44,6 +44,7 @@ class Pattern:
     attrs: tuple[tuple[str, Range | frozenset[str]], ...] = ()
     operands: tuple[Pattern, ...] = ()
     any_operand: Pattern | None = None
+    feeds: Pattern | None = None
     through: frozenset[str] = frozenset()
 
 

@@ -137,7 +137,7 @@ class _RuleParser:
         if not pattern.ops:
             raise SafecastError("the key 'op' is missing")
         if pattern.through:
-            raise SafecastError("'through' belongs in the pattern of an operand")
+            raise SafecastError("'through' belongs in the pattern of an operand, or of 'feeds'")
         return pattern
 
     def _pattern(self, entry: Any, depth: int) -> Pattern:
@@ -156,6 +156,7 @@ class _RuleParser:
             attrs=_read(fields, "attrs", self._attrs, ()),
             operands=_read(fields, "operands", _each(nested), ()),
             any_operand=_read(fields, "any_operand", nested, None),
+            feeds=_read(fields, "feeds", nested, None),
             through=_read(fields, "through", self._ops, frozenset()),
         )
 

@@ -19,7 +19,7 @@ _COMPARISONS: dict[str, Callable[[Point, Point], bool]] = {
 }
 _CLAUSE = re.compile(r"\s*(<=|>=|==|!=|<|>)?\s*(\S+)\s*")
 _VERSION = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9})*")
-_NUMBER = re.compile(r"-?([0-9]+(\.[0-9]+)?|inf)")
+_NUMBER = re.compile(r"-?([0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?|inf)")
 
 
 def parse_version(text: str) -> Point:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.dtypes import TensorType, bits, is_float, type_of
-from safecast.frameworks.jax.graph import name_of
+from safecast.frameworks.jax.ops import name_of
 from safecast.frameworks.jax.matcher import CURED_BY, cured_by
 
 Operand: TypeAlias = "Tensor | float"
@@ -44,6 +45,13 @@ class Site:
     def build_before(self, op: Any) -> None:
         self._before, self._after = op, None
 
+    @contextlib.contextmanager
+    def building_in(self, block: Any) -> Iterator[None]:
+        place = self._before, self._after
+        self._before, self._after = block, None
+        yield
+        self._before, self._after = place
+
     def create_op(
         self,
         name: str,
@@ -78,8 +86,14 @@ class Site:
                 mlir_type(scalar), ir.FloatAttr.get(element, number)
             )
         else:
-            value = ir.Attribute.parse(f"dense<{int(number)}> : {scalar}")
+            is_complex = tensor.dtype.startswith("complex")
+            literal = f"({number:e}, 0.0)" if is_complex else int(number)
+            value = ir.Attribute.parse(f"dense<{literal}> : {scalar}")
         return self.create("constant", scalar, value=value).broadcast(tensor.shape, ())
+
+    def iota(self, tensor: TensorType, dimension: int) -> Tensor:
+        number = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), dimension)
+        return self.create("iota", tensor, iota_dimension=number)
 
     def set_operand(self, position: int, tensor: Tensor) -> None:
         self.op.operands[position] = tensor.value
@@ -147,6 +161,9 @@ class Tensor:
             "compare", result, self, self.like(other), comparison_direction=attr
         )
 
+    def clamp(self, least: float, most: float) -> Tensor:
+        return self.site.create("clamp", self.type, self.like(least), self, self.like(most))
+
     def is_nan(self) -> Tensor:
         return self.compare("NE", self)
 
@@ -173,9 +190,6 @@ class Tensor:
             return self
         result, mapping = TensorType(self.dtype, shape), integer_array(dimensions)
         return self.site.create("broadcast_in_dim", result, self, broadcast_dimensions=mapping)
-
-    def reshape(self, shape: Iterable[int]) -> Tensor:
-        return self.site.create("reshape", TensorType(self.dtype, tuple(shape)), self)
 
     def barrier(self) -> Tensor:
         op = self.site.create_op("optimization_barrier", [self.value.type], [self.value])

@@ -55,6 +55,11 @@ def bits(dtype: str) -> int:
     return 1 if dtype == "bool" else int(re.findall(r"\d+", dtype)[0])
 
 
+def integer_range(dtype: str) -> tuple[int, int]:
+    least = 0 if dtype.startswith("u") else -(2 ** (bits(dtype) - 1))
+    return least, least + 2 ** bits(dtype) - 1
+
+
 def is_float(dtype: str) -> bool:
     return dtype in DTYPES["floating"]
 

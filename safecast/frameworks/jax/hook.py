@@ -83,7 +83,7 @@ class _Shield:
         return compile_module(cured, options)
 
     def _cure(self, module: Any) -> tuple[Any, list[Rule]]:
-        from safecast.frameworks.jax.graph import source_line
+        from safecast.frameworks.jax.ops import source_line
         from safecast.frameworks.jax.rewrite import rewrite
 
         first_match: dict[Rule, Any] = {}

@@ -10,7 +10,8 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.dtypes import TensorType
-from safecast.frameworks.jax.graph import Graph, attribute, name_of, producer
+from safecast.frameworks.jax.graph import Graph
+from safecast.frameworks.jax.ops import attribute, name_of, producer
 from safecast.frameworks.jax.traits import trait
 from safecast.table import Pattern, Range, Rule
 
@@ -93,6 +94,7 @@ class _Search:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._verdicts: dict[Pattern, dict[Any, bool]] = defaultdict(dict)
+        self._feeders: dict[Pattern, set[Any]] = {}
 
     def op_fits(self, op: Any, pattern: Pattern) -> bool:
         """Tests all but the op's name and result type."""
@@ -105,11 +107,36 @@ class _Search:
         if not all(map(self._is_fed_by, operands, pattern.operands)):
             return False
         inner = pattern.any_operand
-        return inner is None or any(self._is_fed_by(operand, inner) for operand in operands)
+        if inner and not any(self._is_fed_by(operand, inner) for operand in operands):
+            return False
+        return pattern.feeds is None or not self._feeding(pattern.feeds).isdisjoint(op.results)
+
+    def _feeding(self, pattern: Pattern) -> set[Any]:
+        """All values that reach an op that fits, directly or by the ops it may look through."""
+        if pattern not in self._feeders:
+            graph = self._graph
+            found = self._feeders[pattern] = set()
+            pending = [
+                operand
+                for op in graph.ops
+                if (not pattern.ops or name_of(op) in pattern.ops)
+                and any(_type_fits(graph.type_of(result), pattern) for result in op.results)
+                and self.op_fits(op, pattern)
+                for operand in op.operands
+            ]
+            while pending:
+                if (value := pending.pop()) not in found:
+                    found.add(value)
+                    op = producer(value)
+                    passes = op is not None and name_of(op) in pattern.through
+                    pending.extend(graph.aliases(value) or (op.operands if passes else ()))
+        return self._feeders[pattern]
 
     def _is_fed_by(self, start: Any, pattern: Pattern) -> bool:
         """True if `start`, or a value upstream of it that the pattern may look at, fits."""
-        tests_op = bool(pattern.ops or pattern.attrs or pattern.operands or pattern.any_operand)
+        tests_op = any(
+            (pattern.ops, pattern.attrs, pattern.operands, pattern.any_operand, pattern.feeds)
+        )
         if not tests_op and not pattern.through:
             return _type_fits(self._graph.type_of(start), pattern)
         # Explore all that is new upstream, then spread each hit back down. Every value thus gets

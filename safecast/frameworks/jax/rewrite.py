@@ -9,6 +9,7 @@ from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.builder import Site
 from safecast.frameworks.jax.matcher import Matcher
+from safecast.frameworks.jax.ops import attributes_of
 from safecast.frameworks.jax.remedies import REWRITES
 from safecast.table import Rule
 
@@ -46,9 +47,8 @@ def _run_round(module: Any, matcher: Matcher, rules: dict[Rule, None]) -> bool:
 def _clone(module: Any) -> Any:
     # Operation.clone gives an op, and JAX's compiler takes only a Module.
     copy = ir.Module.create(module.operation.location)
-    attributes = module.operation.attributes
-    for named in (attributes[index] for index in range(len(attributes))):
-        copy.operation.attributes[named.name] = named.attr
+    for name, value in attributes_of(module.operation).items():
+        copy.operation.attributes[name] = value
     for op in module.body.operations:
         op.operation.clone(ir.InsertionPoint(copy.body))
     return copy

@@ -39,9 +39,17 @@ _STABLEHLO_ATTRS = _words("""
     window_strides
 """)
 # Worked out by traits.py.
-_DERIVED_ATTRS = _words("operand_count reducer shape")
+_DERIVED_ATTRS = _words("""
+    counter_step dead foldable magnitude operand_count overwrites_its_source reducer same_operands shape
+""")
 
-_CONVERT = frozenset({"convert"})
+_RETYPABLE = frozenset((*ELEMENTWISE, *MOVEMENT, *ACCUMULATING, "iota", "sort", "top_k"))
+_ON_OPERANDS = RemedySpec(optional={"operands": list[int]})
+
+
+def _for(ops: str) -> RemedySpec:
+    return RemedySpec(ops=frozenset(_words(ops)))
+
 
 VOCABULARY = Vocabulary(
     ops=frozenset(ELEMENTWISE + MOVEMENT + ACCUMULATING + _OTHER),
@@ -52,19 +60,29 @@ VOCABULARY = Vocabulary(
         "accumulating": ACCUMULATING,
     },
     attrs=frozenset(_STABLEHLO_ATTRS + _DERIVED_ATTRS),
-    pattern_keys=frozenset(_words("op dtype size rank attrs operands any_operand through")),
+    pattern_keys=frozenset(_words("op dtype size rank attrs operands any_operand feeds through")),
     remedies={
         # For the whole program; see hook.py.
         "refuse": RemedySpec(required={"advice": str}),
         "compile-options": RemedySpec(required={"options": dict}),
         "disable-passes": RemedySpec(required={"passes": list[str]}),
         # For the matched op; see remedies/.
-        "operand-barrier": RemedySpec(optional={"operands": list[int]}),
+        "bfloat16-by-bits": RemedySpec(ops=_RETYPABLE),
+        "clamp-starts": _for("dynamic_slice dynamic_update_slice gather"),
+        "convert-through-float32": _for("convert convolution dot_general"),
+        "crop-before-convolving": _for("convolution"),
+        "dilate-before-window": _for("reduce_window"),
+        "disguise-operands": _ON_OPERANDS,
+        "isolate": RemedySpec(),
+        "keep-nan": _for("maximum minimum reduce reduce_window"),
+        "next-after-by-bits": _for("next_after"),
+        "operand-barrier": _ON_OPERANDS,
+        "operand-fence": _ON_OPERANDS,
+        "remove-dead-loop": _for("while"),
         "result-barrier": RemedySpec(),
-        "widen": RemedySpec(
-            ops=frozenset(ELEMENTWISE + MOVEMENT + ACCUMULATING + ("sort", "top_k"))
-        ),
-        "convert-through-float32": RemedySpec(ops=_CONVERT),
+        "update-from-memory": _for("dynamic_update_slice scatter"),
+        "widen": RemedySpec(ops=_RETYPABLE),
+        "widen-to-bytes": RemedySpec(ops=frozenset((*MOVEMENT, *ACCUMULATING, "sort", "top_k"))),
     },
     probe_required={"program": str, "expect": list[list]},  # type: ignore[type-arg]
     probe_optional={"inputs": list[list]},  # type: ignore[type-arg]

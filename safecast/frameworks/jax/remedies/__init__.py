@@ -4,11 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from safecast.frameworks.jax.remedies import barriers, converts, widening
+from safecast.frameworks.jax.remedies import (
+    barriers,
+    bfloat16,
+    converts,
+    indexing,
+    loops,
+    nans,
+    small_floats,
+    widening,
+)
 
 REWRITES: Mapping[str, Callable[..., None]] = {
-    "operand-barrier": barriers.operand_barrier,
-    "result-barrier": barriers.result_barrier,
-    "widen": widening.widen,
+    "bfloat16-by-bits": bfloat16.bfloat16_by_bits,
+    "clamp-starts": indexing.clamp_starts,
     "convert-through-float32": converts.convert_through_float32,
+    "crop-before-convolving": indexing.crop_before_convolving,
+    "dilate-before-window": indexing.dilate_before_window,
+    "disguise-operands": barriers.disguise_operands,
+    "isolate": barriers.isolate,
+    "keep-nan": nans.keep_nan,
+    "next-after-by-bits": small_floats.next_after_by_bits,
+    "operand-barrier": barriers.operand_barrier,
+    "operand-fence": barriers.operand_fence,
+    "remove-dead-loop": loops.remove_dead_loop,
+    "result-barrier": barriers.result_barrier,
+    "update-from-memory": barriers.update_from_memory,
+    "widen": widening.widen,
+    "widen-to-bytes": widening.widen_to_bytes,
 }

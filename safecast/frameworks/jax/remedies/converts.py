@@ -12,11 +12,21 @@ _FOLDED_BITS = {24: 8, 32: 19, 43: 30, 54: 41}
 
 def convert_through_float32(site: Site) -> None:
     """Exact: float32 holds every narrower float, and what it cannot hold is rounded to odd."""
-    (source,), target = site.operands, site.result_type.dtype
+    target = site.result_type.dtype
+    if site.name == "convert":
+        site.replace(_converted(site.operands[0], target))
+    elif is_float(target):  # XLA would insert these converts itself, out of our reach
+        for position, operand in enumerate(site.operands):
+            if not is_float(operand.dtype):
+                site.set_operand(position, _converted(operand, target))
+
+
+def _converted(x: Tensor, target: str) -> Tensor:
     if is_float(target) and bits(target) < 32:
-        site.replace(float32_rounded_to_odd(source).convert(target))
-    elif is_float(source.dtype) and bits(source.dtype) < 32:
-        site.replace(source.convert("float32").convert(target))
+        x = float32_rounded_to_odd(x)
+    elif is_float(x.dtype) and bits(x.dtype) < 32:
+        x = x.convert("float32")
+    return x.convert(target)
 
 
 def float32_rounded_to_odd(x: Tensor) -> Tensor:

@@ -6,8 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from safecast.frameworks.jax.builder import Site, Tensor, mlir_type
-from safecast.frameworks.jax.dtypes import TensorType, bits, is_float, is_integer, type_of
-from safecast.frameworks.jax.graph import body_ops, name_of
+from safecast.frameworks.jax.dtypes import (
+    TensorType,
+    bits,
+    integer_range,
+    is_float,
+    is_integer,
+    type_of,
+)
+from safecast.frameworks.jax.ops import body_ops, name_of
+from safecast.frameworks.jax.remedies.converts import convert_through_float32
 
 Cast = Callable[[Tensor, str], Tensor]
 
@@ -25,8 +33,39 @@ def widen(site: Site) -> None:
     Integers wrap to the same value. float32 has over twice the digits of any narrower float, so
     rounding its result again equals rounding once for +, -, *, / and sqrt.
     """
-    if site.name not in _NOT_WIDENED:
-        retype(site, _wider, Tensor.convert)
+    if site.name == "convert":
+        _widen_convert(site)
+    elif site.name == "popcnt" and bits(site.result_type.dtype) < 32:
+        (x,) = site.operands
+        own_bits = x.convert("uint32") & (2 ** bits(x.dtype) - 1)
+        site.replace(own_bits.apply("popcnt").convert(x.dtype))
+    elif site.name not in _NOT_WIDENED:
+        retype(site, _wider, _convert_visibly)
+
+
+def _convert_visibly(x: Tensor, dtype: str) -> Tensor:
+    """XLA undoes a bare widen, add, narrow of integers. A mask stops it; LLVM drops the mask."""
+    if is_integer(dtype) and bits(dtype) < bits(x.dtype):
+        x &= 2 ** bits(dtype) - 1
+    return x.convert(dtype)
+
+
+def widen_to_bytes(site: Site) -> None:
+    """Computes 2- and 4-bit integers in 8 bits, where they wrap to the same value."""
+    bytes_for = {"int2": "int8", "int4": "int8", "uint2": "uint8", "uint4": "uint8"}
+    retype(site, lambda dtype: bytes_for.get(dtype, dtype), Tensor.convert)
+
+
+def _widen_convert(site: Site) -> None:
+    (source,), target = site.operands, site.result_type.dtype
+    if not is_integer(target) or bits(target) >= 32:
+        convert_through_float32(site)
+    elif is_float(source.dtype):
+        # XLA saturates where a float is out of range, and programs rely on it.
+        wide = source.convert(_wider(source.dtype)).convert("int32")
+        site.replace(wide.clamp(*integer_range(target)).convert(target))
+    elif is_integer(source.dtype):
+        site.replace(source.convert("int32").convert(target))
 
 
 def _wider(dtype: str) -> str:

@@ -1,0 +1,85 @@
+"""Spells out the clamping and padding that an op implies, so that no pass can lose it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from safecast.frameworks.jax.builder import Site, Tensor, integer_array
+from safecast.frameworks.jax.dtypes import TensorType, integer_range
+from safecast.frameworks.jax.ops import integers
+from safecast.frameworks.jax.remedies.barriers import fence
+
+
+def clamp_starts(site: Site) -> None:
+    """Exact: the op itself clamps its start indices to just these bounds."""
+    array, *rest = site.operands
+    first = 2 if site.name == "dynamic_update_slice" else 1
+    sizes = rest[0].shape if first == 2 else integers(site.op, "slice_sizes")
+    room = [whole - part for whole, part in zip(array.shape, sizes, strict=True)]
+
+    def clamp(start: Tensor, limit: int) -> Tensor:
+        return start.clamp(0, min(limit, integer_range(start.dtype)[1]))
+
+    if site.name != "gather":
+        for position, limit in enumerate(room, start=first):
+            site.set_operand(position, clamp(site.operands[position], limit))
+        return
+    layout = stablehlo.GatherDimensionNumbers(site.op.attributes["dimension_numbers"])
+    starts = clamped = rest[0]
+    for component, dimension in enumerate(layout.start_index_map):
+        own = clamp(starts, room[dimension])
+        if component:
+            position = site.iota(TensorType("int32", starts.shape), layout.index_vector_dim)
+            own = clamped.unless(position.compare("EQ", component), own)
+        clamped = own
+    site.set_operand(1, clamped)
+
+
+def crop_before_convolving(site: Site) -> None:
+    """Exact: negative padding is by definition a crop of the dilated input."""
+    image = site.operands[0]
+    layout = stablehlo.ConvDimensionNumbers(site.op.attributes["dimension_numbers"])
+    spatial = list(layout.input_spatial_dimensions)
+    padding = np.reshape(integers(site.op, "padding", [0, 0] * len(spatial)), (-1, 2))
+    crop = np.zeros((len(image.shape), 3), int)
+    dilation = integers(site.op, "lhs_dilation", [1] * len(spatial))
+    for axis, dimension in enumerate(spatial):
+        if padding[axis].min() < 0:
+            # Both edges at once: a crop may reach past the input, into the other edge's padding.
+            crop[dimension] = (*padding[axis], dilation[axis] - 1)
+            padding[axis], dilation[axis] = 0, 1
+    zero = site.full(TensorType(image.dtype, ()), 0)
+    site.set_operand(0, fence(_pad(image, zero, crop.tolist())))
+    site.op.attributes["padding"] = ir.DenseElementsAttr.get(padding.astype(np.int64))
+    site.op.attributes["lhs_dilation"] = integer_array(dilation)
+
+
+def dilate_before_window(site: Site) -> None:
+    """Exact: base dilation is by definition interior padding with the initial value."""
+    operands = site.operands
+    count, rank = len(operands) // 2, len(operands[0].shape)
+    gaps = [(0, 0, step - 1) for step in integers(site.op, "base_dilations", [1] * rank)]
+    for position, array in enumerate(operands[:count]):
+        site.set_operand(position, fence(_pad(array, operands[count + position], gaps)))
+    site.op.attributes["base_dilations"] = integer_array([1] * rank)
+
+
+def _pad(x: Tensor, filler: Tensor, config: Sequence[Sequence[int]]) -> Tensor:
+    shape = tuple(
+        low + n + max(n - 1, 0) * gap + high
+        for n, (low, high, gap) in zip(x.shape, config, strict=True)
+    )
+    lows, highs, gaps = (integer_array(column) for column in zip(*config, strict=True))
+    return x.site.create(
+        "pad",
+        TensorType(x.dtype, shape),
+        x,
+        filler,
+        edge_padding_low=lows,
+        edge_padding_high=highs,
+        interior_padding=gaps,
+    )
