@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import func
 
 from safecast._errors import SafecastError
 from safecast.frameworks.jax.dtypes import MLIR_NAMES, TensorType, parse_type
+from safecast.frameworks.jax.ops import body_ops
 
 _ENTRY = "probe_main"
 
@@ -60,11 +60,20 @@ def as_function(program: str) -> Any:
 
     def lower(context: Any, *operands: Any) -> Any:
         module = ir.Module.parse(re.sub(r"@main\b", f"@{_ENTRY}", program))
+        destination = context.module_context.module
         for op in module.body.operations:
-            copy = op.operation.clone(ir.InsertionPoint(context.module_context.module.body))
+            copy = op.operation.clone(ir.InsertionPoint(destination.body))
             copy.attributes["sym_visibility"] = ir.StringAttr.get("private")
-        results = ir.SymbolTable(module.operation)[_ENTRY].type.results
-        return func.CallOp(results, _ENTRY, list(operands)).results
+        # Inlined, since old releases cannot pass every dtype to a call.
+        entry = ir.SymbolTable(destination.operation)[_ENTRY].operation
+        for argument, operand in zip(entry.regions[0].blocks[0].arguments, operands, strict=True):
+            argument.replace_all_uses_with(operand)
+        *computing, returning = body_ops(entry.regions[0])
+        for op in computing:
+            ir.InsertionPoint.current.insert(op.detach_from_parent())
+        results = list(returning.operands)
+        entry.erase()
+        return results
 
     primitive = jax.extend.core.Primitive("safecast_probe")
     primitive.multiple_results = True
