@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--level", choices=("quick", "full", "complete"), default="quick", help="default: quick")
     add("--op", action="append", default=[], help="only these ops, as in convert,add,chain")
     add("--dtype", action="append", default=[], help="only these operand dtypes or cast targets")
+    add("--context", action="append", default=[], help="only these contexts, as in alone,max")
     add("--seed", type=int, default=0, help="draws other values, contexts and chains")
     guard = parser.add_mutually_exclusive_group().add_argument
     guard("--exact", action="store_true", help="cure faults of the last bit too, and fail on them")
@@ -39,14 +40,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from safecast.conformance.reference.formats import FORMATS
     from safecast.conformance.sweep import page
-    from safecast.conformance.sweep.plan import OPS, Plan
+    from safecast.conformance.sweep.plan import CONTEXTS, OPS, Plan
     from safecast.conformance.sweep.report import sweep
 
     jobs = _cores() if args.jobs is None else args.jobs
     if jobs < 1 or args.seed < 0:
         raise SafecastError("--jobs must be at least 1, and --seed at least 0")
     ops, dtypes = _names("op", args.op, OPS), _names("dtype", args.dtype, FORMATS)
-    plan = Plan(args.framework, args.level, args.seed, ops, dtypes)
+    contexts = _names("context", args.context, CONTEXTS)
+    plan = Plan(args.framework, args.level, args.seed, ops, dtypes, contexts)
     settings, _ = _shared.settings_and_table()
     guard = "off" if args.unguarded else "exact" if args.exact or settings.exact else "default"
     journal = args.out / "journal.jsonl"

@@ -34,6 +34,8 @@ _OTHER_SETTINGS: tuple[Setting, ...] = (
     ("broadcast", (67, 9)),
     ("scan", (35, 2)),
 )
+_VECTORIZED: Setting = ("vectorized", (4096,))  # by a TVM schedule
+CONTEXTS = tuple(dict((_ALONE, _FOLDED, _CONSTANT, _LONG_MAX, *_OTHER_SETTINGS, _VECTORIZED)))
 _AGGREGATE_SHAPES = ((3, 4099), (5, 7), (130, 64))
 _CHAINS = {"quick": 60, "full": 600, "complete": 6000}
 _COMMON_DTYPES = ("bool", "int8", "uint8", "int32", "bfloat16", "float16", "float32")
@@ -60,6 +62,7 @@ class Plan:
     seed: int = 0
     ops: tuple[str, ...] = ()  # none means all
     dtypes: tuple[str, ...] = ()
+    contexts: tuple[str, ...] = ()
 
     def cells(self) -> list[Cell]:
         """Filters only remove cells, so a filtered run repeats a part of the whole one."""
@@ -68,6 +71,7 @@ class Plan:
             cell
             for cell in every
             if (not self.ops or cell.op in self.ops)
+            and (not self.contexts or cell.context in self.contexts)
             and (not self.dtypes or cell.dtype in self.dtypes or cell.target in self.dtypes)
         ]
 
@@ -96,7 +100,8 @@ class Plan:
         if self.level == "full":
             return [*always, rng.choice(others)]
         if common:
-            return [_ALONE, rng.choice(always[1:] + others)]
+            # Most faults so far took a constant or a long reduction, so those weigh more.
+            return [_ALONE, rng.choice(always[1:] * 4 + others)]
         return [_ALONE] if rng.random() < 1 / 3 else []
 
     def _aggregate_cells(self, format: Format) -> Iterator[Cell]:
@@ -108,7 +113,7 @@ class Plan:
                     yield Cell(name, format.name, shape=shape, seed=self.seed)
 
     def _portable_cells(self) -> Iterator[Cell]:
-        vectorized: list[Setting] = [("vectorized", (4096,))] if self.framework == "tvm" else []
+        vectorized = [_VECTORIZED] if self.framework == "tvm" else []
         for op, kinds in _PORTABLE_OPS.items():
             for format in FORMATS.values():
                 if format.kind in kinds and format.bits >= (16 if format.is_float else 8):

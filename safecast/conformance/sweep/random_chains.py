@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ def random_chain(format: Format, seed: int) -> tuple[Array, Chain]:
         shape = [draw.randint(64, 70), draw.randint(64, 70), *shape[2:]]
     values = np.random.default_rng(seed).integers(max(-4, int(format.min)), 10, shape)
     start = values.astype(format.dtype)
-    return start, draw.chain(start, draw.randint(2, 6), draw.any_step)
+    return start, draw.chain(start, draw.randint(2, 5))
 
 
 def _is_tame(x: Array) -> bool:
@@ -40,19 +39,32 @@ def _is_tame(x: Array) -> bool:
 class _Draw(random.Random):
     """Each method that takes `x` draws something that is valid for that array."""
 
-    def chain(self, x: Array, length: int, next_step: Callable[[Array], Step]) -> Chain:
+    def chain(self, x: Array, length: int) -> Chain:
         steps: list[Step] = []
         while len(steps) < length:
-            step = next_step(x)
+            step = self.step(x, after=steps[-1].name if steps else "")
             result = chains.run((step,), x)
             if _is_tame(result):
                 steps.append(step)
                 x = result
         return tuple(steps)
 
-    def any_step(self, x: Array) -> Step:
+    def step(self, x: Array, after: str) -> Step:
+        # A simplifier merges these neighbours, so they come more often than by chance.
+        sequels = {
+            "dynamic_slice": self.part,
+            "slice": self.part,
+            "pad": self.window,
+            "update": self.rearranged,
+            "assign": self.choice((self.rearranged, self.same_shape)),
+            "dot": self.contracted,
+        }
+        if after in sequels and self.flip():
+            return sequels[after](x)
         kinds = [self.part, self.pad, self.window, self.rearranged, self.same_shape] * 2
-        return self.choice([*kinds, self.contracted, self.control_flow, self.update])(x)
+        return self.choice([*kinds, self.contracted, self.control_flow, self.update, self.update])(
+            x
+        )
 
     def flip(self) -> bool:
         return self.random() < 0.5
@@ -69,7 +81,7 @@ class _Draw(random.Random):
 
     def part(self, x: Array) -> Step:
         sizes = tuple(max(1, n - self.choice((0, 0, 1, 1, 2, n - 1))) for n in x.shape)
-        if self.flip():
+        if self.random() < 0.6:
             return Step("dynamic_slice", (self.starts(x, sizes, 2), sizes, self.flip()))
         starts = self.starts(x, sizes, 0)
         limits = tuple(start + size for start, size in zip(starts, sizes, strict=True))
@@ -94,12 +106,14 @@ class _Draw(random.Random):
         return Step("window", (self.choice(("sum", "max")), *self.geometry(x.ndim, False)))
 
     def geometry(self, rank: int, may_crop: bool) -> tuple[Any, ...]:
-        ends = [(0, 0), (0, 0), (1, 0), (0, 1), (1, 1), (2, 1), *[(-1, 1), (0, -1)] * may_crop]
+        ends = [(0, 0), (1, 0), (0, 1), (1, 1), (2, 1), *[(-1, 1), (0, -1)] * may_crop]
+        if self.random() < 0.3:
+            ends = [(0, 0)]
         return (
             tuple(self.choice((1, 1, 2, 2, 3)) for _ in range(rank)),
             self.seldom(rank, 1, 2),
             tuple(self.choice(ends) for _ in range(rank)),
-            self.seldom(rank, 1, 1, 2),
+            self.seldom(rank, 1, 2),
             self.seldom(rank, 1, 1, 2),
         )
 

@@ -12,7 +12,7 @@ from safecast.conformance.sweep import measure
 from safecast.conformance.sweep.cells import Cell, Outcome, Result
 from safecast.conformance.workers import CallFailed, Died, Hung, Worker
 
-_LAST_WORDS_KEPT = 400
+_LAST_WORDS_KEPT = 400  # of a dead worker's output, without the stack frames
 
 
 class Runner(ExitStack):
@@ -23,7 +23,7 @@ class Runner(ExitStack):
     ) -> None:
         super().__init__()
         self._framework, self._guarded, self._exact = framework, guarded, exact
-        self._jobs, self._timeout = jobs, timeout
+        self._jobs, self.timeout = jobs, timeout
         # Each job has an unguarded and a guarded worker, and runs one at a time.
         self._idle: queue.LifoQueue[tuple[Worker, Worker]] = queue.LifoQueue()
         for _ in range(jobs):
@@ -35,7 +35,7 @@ class Runner(ExitStack):
         pair = self._idle.get()
         try:
             arguments = (self._framework, self._guarded, self._exact)
-            return pair[self._guarded].call(measure.describe, *arguments, timeout=self._timeout)
+            return pair[self._guarded].call(measure.describe, *arguments, timeout=self.timeout)
         except CallFailed as error:
             raise SafecastError(f"cannot start {self._framework}: {error}") from error
         finally:
@@ -62,8 +62,9 @@ class Runner(ExitStack):
     def _outcome(self, worker: Worker, guarded: bool, cell: Cell) -> Outcome:
         arguments = (self._framework, guarded, self._exact, cell)
         try:
-            return worker.call(measure.measure, *arguments, timeout=self._timeout)
+            return worker.call(measure.measure, *arguments, timeout=self.timeout)
         except Died as error:
-            return Outcome("died", detail=f"{error}: {error.output[-_LAST_WORDS_KEPT:].strip()}")
+            words = " ".join(line for line in error.output.splitlines() if " 0x" not in line)
+            return Outcome("died", detail=f"{error}: {words[-_LAST_WORDS_KEPT:]}")
         except Hung as error:
             return Outcome("hung", detail=str(error))
