@@ -42,7 +42,7 @@ def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path, capsys):
     assert main([*arguments, "--resume", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report == json.loads((tmp_path / "report.json").read_text())
-    assert report["counts"]["guarded"]["right"] == len(report["results"]) == 26
+    assert report["counts"]["guarded"]["right"] == len(report["results"]) == 28
     assert report["results"][0]["unguarded"]["detail"] == "kept"
     assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.html"}
 

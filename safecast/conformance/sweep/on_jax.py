@@ -93,6 +93,7 @@ def _in_context(cell: Cell, trial: Trial) -> Function:
         "alone": lambda *x: op(*x),
         "folded": lambda *_: op(*trial.calls[0]),
         "constant": with_constants,
+        "literal": with_constants,
         "broadcast": lambda *x: op(*x[:-1], jnp.broadcast_to(x[-1], cell.shape)),
         "max": lambda *x: op(*x).max(1),
         "sum": summed,

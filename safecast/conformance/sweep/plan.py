@@ -22,7 +22,9 @@ Setting = tuple[str, tuple[int, ...]]
 _ALONE: Setting = ("alone", (4099,))
 _FOLDED: Setting = ("folded", (1027,))
 _CONSTANT: Setting = ("constant", (259,))
+_LITERAL: Setting = ("literal", (67,))
 _LONG_MAX: Setting = ("max", (2051, 2))
+_MAIN_SETTINGS = (_ALONE, _FOLDED, _CONSTANT, _LITERAL, _LONG_MAX)
 _OTHER_SETTINGS: tuple[Setting, ...] = (
     ("alone", (3,)),
     ("alone", (6, 6)),
@@ -35,7 +37,7 @@ _OTHER_SETTINGS: tuple[Setting, ...] = (
     ("scan", (35, 2)),
 )
 _VECTORIZED: Setting = ("vectorized", (4096,))  # by a TVM schedule
-CONTEXTS = tuple(dict((_ALONE, _FOLDED, _CONSTANT, _LONG_MAX, *_OTHER_SETTINGS, _VECTORIZED)))
+CONTEXTS = tuple(dict((*_MAIN_SETTINGS, *_OTHER_SETTINGS, _VECTORIZED)))
 _AGGREGATE_SHAPES = ((3, 4099), (5, 7), (130, 64))
 _CHAINS = {"quick": 60, "full": 600, "complete": 6000}
 _COMMON_DTYPES = ("bool", "int8", "uint8", "int32", "bfloat16", "float16", "float32")
@@ -91,7 +93,7 @@ class Plan:
 
     def _settings(self, base: Cell) -> list[Setting]:
         """The whole cross is slow to compile, so the lower levels draw from it by the seed."""
-        always = [s for s in (_ALONE, _FOLDED, _CONSTANT, _LONG_MAX) if _fits(base, s)]
+        always = [s for s in _MAIN_SETTINGS if _fits(base, s)]
         others = [s for s in _OTHER_SETTINGS if _fits(base, s)]
         common = base.dtype in _COMMON_DTYPES and base.target in ("", *_COMMON_DTYPES)
         if self.level == "complete" or (self.level == "full" and common):
@@ -123,6 +125,6 @@ class Plan:
 
 def _fits(base: Cell, setting: Setting) -> bool:
     context = setting[0]
-    if context == "constant":
+    if context in ("constant", "literal"):
         return base.op != "convert" and elementwise.OPS[base.op].arity == 2
     return context not in ("sum", "dot", "select") or FORMATS[base.target or base.dtype].has_zero

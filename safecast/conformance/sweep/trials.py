@@ -5,6 +5,7 @@ With `r` the op's result, the contexts are:
     alone, vectorized, scan   r
     folded                    r, of operands that are constants of the program
     constant                  r, with one operand a constant that a second argument picks
+    literal                   r, with one such constant, since a lone op gets another code generator
     broadcast                 r, with the last operand a column
     max, sum                  r reduced over rows that hold each operand twice
     dot                       r times an identity matrix
@@ -14,6 +15,7 @@ With `r` the op's result, the contexts are:
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -43,7 +45,7 @@ def trial_for(cell: Cell) -> Trial:
         return _chain(cell)
     if cell.op in aggregates.ARITY:
         return _aggregate(cell)
-    return _with_constants(cell) if cell.context == "constant" else _elementwise(cell)
+    return _with_constants(cell) if cell.context in ("constant", "literal") else _elementwise(cell)
 
 
 def _elementwise(cell: Cell) -> Trial:
@@ -103,9 +105,14 @@ def _consumed(context: str, r: Expected) -> Expected:
 def _with_constants(cell: Cell) -> Trial:
     format = FORMATS[cell.dtype]
     values = inputs.constants(format)
-    on_the_left = np.flatnonzero((values == 0) | (values == 1))
-    values = np.concatenate([values, values[on_the_left]])
-    positions = (np.arange(len(values)) < len(values) - len(on_the_left)).astype(int)
+    plain = (values == 0) | (values == 1)
+    on_the_right, on_the_left = values, values[plain]
+    if cell.context == "literal":
+        candidates = values if plain.all() else values[~plain]
+        pick = random.Random(repr(cell)).randrange(len(candidates))
+        on_the_right, on_the_left = candidates[[pick]], values[:0]
+    values = np.concatenate([on_the_right, on_the_left])
+    positions = np.repeat([1, 0], [len(on_the_right), len(on_the_left)])
     variable = inputs.operands(format, 1, cell.seed)[0][:1024]
     lanes = _filling_calls(np.arange(len(variable) * len(values)), cell.shape[0])
     x, which = variable[lanes // len(values)], (lanes % len(values)).astype(np.int32)
