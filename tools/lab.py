@@ -113,7 +113,7 @@ def _packages(host: Path, prefix: str, packages: Sequence[str], *cross: str) -> 
     def build(folder: Path) -> None:
         wanted = (*_ALWAYS, *packages, *companions)
         _call("uv", "pip", "install", "-q", "--python", host, "--target", folder, *cross, *wanted)
-        for name in ("jax", "jaxlib", "numpy") if cross else ():
+        for name in ("jax", "jaxlib", "numpy", "torch", "_pytest") if cross else ():
             _compile_bytecode(host, folder / name)
 
     return _once(re.sub(r"[^\w.-]+", "-", "-".join([prefix, *packages])), build)

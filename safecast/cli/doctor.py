@@ -6,7 +6,7 @@ import argparse
 from dataclasses import asdict
 from typing import Any
 
-from safecast import _advice, host
+from safecast import _advice, _environment_switch, host
 from safecast._guard import current_facts, decide
 from safecast._settings import Settings
 from safecast.cli import _shared
@@ -67,6 +67,7 @@ def examine(settings: Settings, table: Table) -> dict[str, Any]:
         "host": {**asdict(machine), "features": sorted(machine.features), "cpu": cpu_name()},
         "table": table.version,
         "mode": settings.mode,
+        "enabled_for_environment": _environment_switch.is_enabled(),
         "frameworks": frameworks,
         "rules": rules,
     }
@@ -80,6 +81,10 @@ def _print(report: dict[str, Any]) -> None:
         ("host", ", ".join(traits)),
         ("features", " ".join(name for name in _NOTABLE_FEATURES if name in machine["features"])),
         ("table", f"{report['table']}, {len(report['rules'])} rules, mode {report['mode']}"),
+        (
+            "enabled",
+            "for this environment" if report["enabled_for_environment"] else "by install() only",
+        ),
     ]
     for name in all_frameworks():
         if found := report["frameworks"].get(name):

@@ -29,7 +29,7 @@ def parse_document(
     stated = _peek(document, "format")
     if type(stated) is int and stated > FORMAT:
         raise SafecastError(
-            f"the file has format {stated}, and this safecast reads up to {FORMAT}; upgrade safecast"
+            f"the file has format {stated}; this safecast reads up to {FORMAT}, so upgrade safecast"
         )
     fields = table(document, ("format", "framework", "rule"), ("format", "framework"))
     if type(stated) is not int or stated != FORMAT:

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 from jaxlib.mlir import ir
 
-from safecast.frameworks.jax.dtypes import TensorType, bits, is_float, type_of
-from safecast.frameworks.jax.ops import name_of
+from safecast.frameworks.jax.dtypes import TensorType, bits, is_complex, is_float, type_of
 from safecast.frameworks.jax.matcher import CURED_BY, cured_by
+from safecast.frameworks.jax.ops import name_of
 
 Operand: TypeAlias = "Tensor | float"
 
@@ -79,6 +79,8 @@ class Site:
         return Tensor(self, op.results[0])
 
     def full(self, tensor: TensorType, number: float) -> Tensor:
+        if is_complex(tensor.dtype):  # old MLIR bindings cannot hold a complex attribute
+            return self.full(TensorType("float32", tensor.shape), number).convert(tensor.dtype)
         scalar = TensorType(tensor.dtype, ())
         element = mlir_type(scalar).element_type
         if is_float(tensor.dtype):
@@ -86,9 +88,7 @@ class Site:
                 mlir_type(scalar), ir.FloatAttr.get(element, number)
             )
         else:
-            is_complex = tensor.dtype.startswith("complex")
-            literal = f"({number:e}, 0.0)" if is_complex else int(number)
-            value = ir.Attribute.parse(f"dense<{literal}> : {scalar}")
+            value = ir.Attribute.parse(f"dense<{int(number)}> : {scalar}")
         return self.create("constant", scalar, value=value).broadcast(tensor.shape, ())
 
     def iota(self, tensor: TensorType, dimension: int) -> Tensor:

@@ -60,6 +60,10 @@ def integer_range(dtype: str) -> tuple[int, int]:
     return least, least + 2 ** bits(dtype) - 1
 
 
+def is_complex(dtype: str) -> bool:
+    return dtype in DTYPES["complex"]
+
+
 def is_float(dtype: str) -> bool:
     return dtype in DTYPES["floating"]
 

@@ -109,6 +109,26 @@ class Graph:
         key = _CALLEE_ATTRS.get(name_of(op))
         return key and self._functions[ir.FlatSymbolRefAttr(op.attributes[key]).value]
 
+    def enclosing(self, op: Any) -> list[Any]:
+        """The ops whose regions hold `op`, or a call that leads to it."""
+        found = {op: None}
+        pending = [op]
+        while pending:
+            inner = pending.pop()
+            outer = self._calls[inner] if name_of(inner) == "func" else [inner.parent.operation]
+            pending += [each for each in outer if each not in found]
+            found.update(dict.fromkeys(outer))
+        return list(found)[1:]
+
+    def held(self, op: Any) -> Iterator[Any]:
+        """The ops in `op`'s regions, and in the functions that those call."""
+        bodies = [op]
+        for body in bodies:
+            for inner in all_ops(body)[1:]:
+                yield inner
+                if (callee := self.callee(inner)) and callee not in bodies:
+                    bodies.append(callee)
+
     def _find_counter(self, loop: Any) -> Counter | None:
         (verdict,), carried = self._returned_by(loop)
         test = producer(verdict)

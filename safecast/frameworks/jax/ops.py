@@ -10,7 +10,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from safecast._source import user_line
-from safecast.frameworks.jax.dtypes import type_of
+from safecast.frameworks.jax.dtypes import is_complex, type_of
 
 
 def name_of(op: Any) -> str:
@@ -39,7 +39,7 @@ def integers(op: Any, name: str, default: Sequence[int] = ()) -> list[int]:
 
 def splat_value(op: Any) -> float | None:
     """The one value of a real constant whose elements are all the same."""
-    if name_of(op) != "constant" or type_of(op.results[0]).dtype.startswith("complex"):
+    if name_of(op) != "constant" or is_complex(type_of(op.results[0]).dtype):
         return None
     elements = ir.DenseElementsAttr(op.attributes["value"])
     return elements.get_splat_value().value if elements.is_splat else None
@@ -61,6 +61,10 @@ def float_elements(op: Any) -> Any:
 
 def body_ops(region: Any) -> list[Any]:
     return [op.operation for op in region.blocks[0].operations]
+
+
+def is_used(op: Any) -> bool:
+    return any(True for result in op.results for _ in result.uses)
 
 
 def producer(value: Any) -> Any:

@@ -16,11 +16,14 @@ from jaxlib.mlir import ir
 from safecast._errors import SafecastError
 from safecast.frameworks.jax.dtypes import MLIR_NAMES, TensorType, parse_type
 from safecast.frameworks.jax.ops import body_ops
+from safecast.table import parse_version
 
 _ENTRY = "probe_main"
 
 
 def run(probe: Mapping[str, Any]) -> str | None:
+    if parse_version(jax.__version__) < parse_version(probe.get("since", "0")):
+        raise NotImplementedError(f"the probe needs jax {probe['since']}")
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_enable_compilation_cache", False)
     program = probe["program"]

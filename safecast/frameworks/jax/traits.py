@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from safecast.frameworks.jax.dtypes import is_float
+from safecast.frameworks.jax.dtypes import is_complex, is_float
 from safecast.frameworks.jax.graph import Graph
 from safecast.frameworks.jax.ops import (
-    all_ops,
     attribute,
     attributes_of,
     body_ops,
     float_elements,
+    is_used,
     name_of,
     producer,
     splat_value,
@@ -61,7 +61,9 @@ def _reducer(graph: Graph, op: Any) -> Trait:
     if not len(op.regions):
         return ()
     *computing, _ = body_ops(op.regions[len(op.regions) - 1])
-    return [name_of(computing[0])] if len(computing) == 1 else ["other" if computing else "none"]
+    if len(computing) != 1:
+        return ["other" if computing else "none"]
+    return [name_of(computing[0]) + "_of_one" * _same_operands(graph, computing[0])]
 
 
 def _counter_step(graph: Graph, op: Any) -> Trait:
@@ -87,6 +89,7 @@ def _are_equal(graph: Graph, left: Any, right: Any, depth: int = 4) -> bool:
         a is not None
         and b is not None
         and (a.name, len(a.operands), len(a.results)) == (b.name, len(b.operands), 1)
+        and not (name_of(a) == "constant" and is_complex(graph.type_of(left).dtype))  # unreadable
         and attributes_of(a) == attributes_of(b)
         and all(
             _are_equal(graph, x, y, depth - 1) for x, y in zip(a.operands, b.operands, strict=True)
@@ -143,27 +146,40 @@ def _is_foldable(graph: Graph, op: Any) -> bool:
 
 
 def _is_dead(graph: Graph, op: Any) -> bool:
-    if any(True for result in op.results for _ in result.uses):
+    return not is_used(op) and not any(name_of(inner) in _EFFECTFUL for inner in graph.held(op))
+
+
+def _is_straight(graph: Graph, op: Any) -> bool:
+    """What `op` holds may run where it was not asked for: it ends, and has no effects."""
+    return not any(name_of(inner) in (*_EFFECTFUL, "while") for inner in graph.held(op))
+
+
+def _holds_open_loop(graph: Graph, op: Any) -> bool:
+    """It holds a loop that XLA cannot unroll or drop."""
+    loops = (inner for inner in graph.held(op) if name_of(inner) == "while")
+    return any(is_used(loop) and graph.counter(loop) is None for loop in loops)
+
+
+def _pads_unit_axis(graph: Graph, op: Any) -> bool:
+    if name_of(op) != "pad":
         return False
-    bodies = [op]
-    for body in bodies:
-        for inner in all_ops(body):
-            if name_of(inner) in _EFFECTFUL:
-                return False
-            if (callee := graph.callee(inner)) and callee not in bodies:
-                bodies.append(callee)
-    return True
+    shapes = (graph.type_of(value).shape for value in (op.operands[0], op.results[0]))
+    return any(before == 1 < after for before, after in zip(*shapes, strict=True))
 
 
 _DERIVED: dict[str, Callable[[Graph, Any], Trait | bool]] = {
     "counter_step": _counter_step,
     "dead": _is_dead,
     "foldable": _is_foldable,
+    "holds_open_loop": _holds_open_loop,
+    "inside": lambda graph, op: [name_of(outer) for outer in graph.enclosing(op)],
     "magnitude": _magnitude,
     "operand_count": lambda graph, op: (len(op.operands),),
     "overwrites_its_source": _overwrites_its_source,
+    "pads_unit_axis": _pads_unit_axis,
     "reducer": _reducer,
     "same_operands": _same_operands,
     "shape": lambda graph, op: [n for result in op.results for n in graph.type_of(result).shape],
+    "straight": _is_straight,
     "value": _value,
 }

@@ -40,7 +40,8 @@ _STABLEHLO_ATTRS = _words("""
 """)
 # Worked out by traits.py.
 _DERIVED_ATTRS = _words("""
-    counter_step dead foldable magnitude operand_count overwrites_its_source reducer same_operands shape
+    counter_step dead foldable holds_open_loop inside magnitude operand_count overwrites_its_source
+    pads_unit_axis reducer same_operands shape straight
 """)
 
 _RETYPABLE = frozenset((*ELEMENTWISE, *MOVEMENT, *ACCUMULATING, "iota", "sort", "top_k"))
@@ -68,22 +69,24 @@ VOCABULARY = Vocabulary(
         "disable-passes": RemedySpec(required={"passes": list[str]}),
         # For the matched op; see remedies/.
         "bfloat16-by-bits": RemedySpec(ops=_RETYPABLE),
+        "branches-to-select": _for("case"),
         "clamp-starts": _for("dynamic_slice dynamic_update_slice gather"),
         "convert-through-float32": _for("convert convolution dot_general"),
         "crop-before-convolving": _for("convolution"),
-        "dilate-before-window": _for("reduce_window"),
         "disguise-operands": _ON_OPERANDS,
         "isolate": RemedySpec(),
         "keep-nan": _for("maximum minimum reduce reduce_window"),
         "next-after-by-bits": _for("next_after"),
         "operand-barrier": _ON_OPERANDS,
         "operand-fence": _ON_OPERANDS,
+        "pad-before-window": _for("reduce_window"),
         "remove-dead-loop": _for("while"),
         "result-barrier": RemedySpec(),
         "update-from-memory": _for("dynamic_update_slice scatter"),
         "widen": RemedySpec(ops=_RETYPABLE),
+        "widen-indices": _for("scatter"),
         "widen-to-bytes": RemedySpec(ops=frozenset((*MOVEMENT, *ACCUMULATING, "sort", "top_k"))),
     },
     probe_required={"program": str, "expect": list[list]},  # type: ignore[type-arg]
-    probe_optional={"inputs": list[list]},  # type: ignore[type-arg]
+    probe_optional={"inputs": list[list], "since": str},  # type: ignore[type-arg]
 )

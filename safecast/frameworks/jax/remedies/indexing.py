@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from safecast.frameworks.jax.builder import Site, Tensor, integer_array
-from safecast.frameworks.jax.dtypes import TensorType, integer_range
+from safecast.frameworks.jax.dtypes import TensorType, bits, integer_range
 from safecast.frameworks.jax.ops import integers
 from safecast.frameworks.jax.remedies.barriers import fence
 
@@ -22,6 +22,7 @@ def clamp_starts(site: Site) -> None:
     room = [whole - part for whole, part in zip(array.shape, sizes, strict=True)]
 
     def clamp(start: Tensor, limit: int) -> Tensor:
+        start = _at_least_32_bits(start)
         return start.clamp(0, min(limit, integer_range(start.dtype)[1]))
 
     if site.name != "gather":
@@ -37,6 +38,16 @@ def clamp_starts(site: Site) -> None:
             own = clamped.unless(position.compare("EQ", component), own)
         clamped = own
     site.set_operand(1, clamped)
+
+
+def widen_indices(site: Site) -> None:
+    position = len(site.operands) // 2  # between the inputs and their updates
+    site.set_operand(position, _at_least_32_bits(site.operands[position]))
+
+
+def _at_least_32_bits(index: Tensor) -> Tensor:
+    """XLA computes bounds and sums in the index's own type."""
+    return index.convert("int32") if bits(index.dtype) < 32 else index
 
 
 def crop_before_convolving(site: Site) -> None:
@@ -58,13 +69,16 @@ def crop_before_convolving(site: Site) -> None:
     site.op.attributes["lhs_dilation"] = integer_array(dilation)
 
 
-def dilate_before_window(site: Site) -> None:
-    """Exact: base dilation is by definition interior padding with the initial value."""
+def pad_before_window(site: Site) -> None:
+    """Exact: a window's padding and base dilation are by definition a pad with the initial value."""
     operands = site.operands
     count, rank = len(operands) // 2, len(operands[0].shape)
-    gaps = [(0, 0, step - 1) for step in integers(site.op, "base_dilations", [1] * rank)]
+    edges = np.reshape(integers(site.op, "padding", [0, 0] * rank), (-1, 2))
+    gaps = np.array(integers(site.op, "base_dilations", [1] * rank)) - 1
+    config = np.column_stack([edges, gaps]).tolist()
     for position, array in enumerate(operands[:count]):
-        site.set_operand(position, fence(_pad(array, operands[count + position], gaps)))
+        site.set_operand(position, fence(_pad(array, operands[count + position], config)))
+    site.op.attributes["padding"] = ir.DenseElementsAttr.get(np.zeros((rank, 2), np.int64))
     site.op.attributes["base_dilations"] = integer_array([1] * rank)
 
 

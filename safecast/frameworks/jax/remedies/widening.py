@@ -20,10 +20,8 @@ from safecast.frameworks.jax.remedies.converts import convert_through_float32
 Cast = Callable[[Tensor, str], Tensor]
 
 # These depend on the width itself.
-_NOT_WIDENED = frozenset({
-    "count_leading_zeros", "mulhi", "next_after", "popcnt", "reduce_precision",
-    "shift_right_arithmetic", "shift_right_logical",
-})  # fmt: skip
+_COUNTING_BITS = ("count_leading_zeros", "popcnt")
+_NOT_WIDENED = ("mulhi", "next_after", "shift_right_logical")
 _TYPE_BLIND = frozenset({"add", "compare", "maximum", "minimum", "multiply", "return", "select"})
 
 
@@ -35,10 +33,11 @@ def widen(site: Site) -> None:
     """
     if site.name == "convert":
         _widen_convert(site)
-    elif site.name == "popcnt" and bits(site.result_type.dtype) < 32:
+    elif site.name in _COUNTING_BITS and bits(site.result_type.dtype) < 32:
         (x,) = site.operands
-        own_bits = x.convert("uint32") & (2 ** bits(x.dtype) - 1)
-        site.replace(own_bits.apply("popcnt").convert(x.dtype))
+        count = (x.convert("uint32") & (2 ** bits(x.dtype) - 1)).apply(site.name)
+        added_zeros = 0 if site.name == "popcnt" else 32 - bits(x.dtype)
+        site.replace((count - added_zeros).convert(x.dtype))
     elif site.name not in _NOT_WIDENED:
         retype(site, _wider, _convert_visibly)
 

@@ -1,0 +1,85 @@
+"""List the known faults of any release, and the nearest releases without them."""
+
+from __future__ import annotations
+
+import argparse
+import re
+
+from safecast import _advice, host
+from safecast._errors import SafecastError, unknown
+from safecast.cli import _shared
+from safecast.frameworks import all_frameworks
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("release", help="such as jaxlib==0.5.0 or torch==2.7.1")
+    parser.add_argument("--cpu", help="an archspec name such as neoverse-v2 (default: this host)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from safecast.host.named import host_named
+
+    framework, version = _parse_release(args.release)
+    _, table = _shared.settings_and_table()
+    machine = host_named(args.cpu) if args.cpu else host.detect()
+    faults = _advice.faults_of(table, framework, machine, version)
+    nearest = {r: _advice.nearest_without(table, [r], machine, version) for r in faults}
+    # Some faults are in every release; asking to be rid of those too would leave no answer.
+    avoidable = [rule for rule in faults if nearest[rule][1]]
+    upgrade = _advice.nearest_without(table, avoidable, machine, version)[1] if avoidable else None
+    older, newer = (
+        _advice.nearest_without(table, faults, machine, version) if faults else (None, None)
+    )
+    report = {
+        "package": all_frameworks()[framework].distribution,
+        "version": version,
+        "cpu": machine.cpu_id,
+        "measured": _advice.is_measured(table, framework, version),
+        "faults": [
+            {
+                "id": rule.id,
+                "symptom": rule.symptom,
+                "tier": rule.tier,
+                "evidence": rule.evidence,
+                "older_without": nearest[rule][0],
+                "newer_without": nearest[rule][1],
+            }
+            for rule in faults
+        ],
+        "older_without_all": older,
+        "newer_without_all": newer,
+        "newer_without_the_fixed": upgrade,
+    }
+    if args.json:
+        _shared.print_json(report)
+        return 0
+    print(f"{report['package']} {version} on {machine.cpu_id}: {len(faults)} known faults")
+    if not report["measured"]:
+        print("This release is UNMEASURED: the list follows from the rules' bounds alone.")
+    rows = [
+        (
+            rule.id,
+            f"gone in {nearest[rule][1]}" if nearest[rule][1] else "open",
+            _shared.evidence_label(rule.evidence),
+            rule.symptom,
+        )
+        for rule in faults
+    ]
+    _shared.print_columns(rows, indent="  ")
+    if older or newer:
+        print(f"Nearest without any of them: {' and '.join(filter(None, (older, newer)))}")
+    elif upgrade:
+        print(f"Nearest without the {len(avoidable)} that are fixed: {upgrade}")
+    elif faults:
+        print("No measured release is without them.")
+    return 0
+
+
+def _parse_release(text: str) -> tuple[str, str]:
+    found = re.fullmatch(r"\s*([\w-]+)\s*==\s*([0-9]+(?:\.[0-9]+)+[\w.+]*)\s*", text.lower())
+    if not found:
+        raise SafecastError(f"bad release {text!r}; write it like jaxlib==0.5.0")
+    names = {alias: f.name for f in all_frameworks().values() for alias in (f.name, f.distribution)}
+    if found[1] not in names:
+        raise SafecastError(unknown("package", found[1], names))
+    return names[found[1]], found[2]
