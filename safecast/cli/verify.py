@@ -1,0 +1,182 @@
+"""Run a JAX script or module, and check what the compiler made of it against independent judges."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from safecast._errors import SafecastError
+from safecast._guard import load_table
+from safecast._settings import Settings
+from safecast.cli import _shared
+
+if TYPE_CHECKING:
+    from safecast.diagnose.launch import Launch
+    from safecast.diagnose.verification import Finding, Verification
+
+FOUND, PROGRAM_FAILED, UNFINISHED, INTERRUPTED = 1, 3, 4, 130
+_NAMES_SHOWN = 3
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--budget",
+        type=_positive(float),
+        default=900.0,
+        metavar="SECONDS",
+        help="stop after this long, with the best result so far (default: 900)",
+    )
+    parser.add_argument(
+        "--hang-after",
+        type=_positive(float),
+        default=60.0,
+        metavar="SECONDS",
+        help="suspect a hang if one compile or call takes this long (default: 60)",
+    )
+    parser.add_argument(
+        "--call",
+        type=_positive(int),
+        action="append",
+        default=[],
+        metavar="N",
+        help="judge the Nth call of each program too, beside calls 1, 8, 64 and 512",
+    )
+    _shared.add_program_arguments(parser)
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise ValueError(text)
+        return kind(text)
+
+    return positive_number
+
+
+def launch_of(args: argparse.Namespace, output: int | None) -> Launch:
+    from safecast.diagnose.launch import Launch
+
+    program = _shared.program_arguments(args)
+    if importlib.util.find_spec("jax") is None:
+        raise SafecastError("jax is not installed, and this command is for JAX programs")
+    settings = Settings.from_environment(os.environ).with_arguments(ignore_table=args.ignore_table)
+    load_table(settings)  # a bad rule file stops us here, not in the middle of the program
+    return Launch(program, settings, args.hang_after, args.call, output)
+
+
+def progress_printer() -> Callable[[str], None]:
+    """Leaves out a message that comes hard upon one of the same kind."""
+    last = ("", 0.0)
+
+    def show(message: str) -> None:
+        nonlocal last
+        kind, now = message.split()[0], time.monotonic()
+        if kind not in ("judging", "shrunk", "trying") or kind != last[0] or now - last[1] > 2:
+            _shared.progress(f"safecast: {message}")
+            last = (kind, now)
+
+    return show
+
+
+def run(args: argparse.Namespace) -> int:
+    from safecast.diagnose.session import open_session
+
+    launch = launch_of(args, sys.stderr.fileno() if args.json else None)
+    with (
+        open_session(args.budget, args.hang_after, progress_printer()) as session,
+        session.until_stopped(),
+    ):
+        session.verify(launch, share=0.5)
+    result = session.latest
+    if args.json:
+        _shared.print_json({**describe(result), "stopped_by": session.stopped_by})
+    else:
+        _print(result, session.stopped_by)
+    if result.findings or result.refusals:
+        return FOUND
+    if session.stopped_by == "interrupt":
+        return INTERRUPTED
+    if session.stopped_by or not result.ending or result.ending.returncode is None:
+        return UNFINISHED
+    if result.ending.returncode:
+        return PROGRAM_FAILED
+    return UNFINISHED if result.unjudged and not result.calls_judged else 0
+
+
+def describe(result: Verification) -> dict[str, Any]:
+    return {
+        "returncode": result.ending and result.ending.returncode,
+        "programs": result.programs,
+        "calls": result.calls,
+        "calls_judged": result.calls_judged,
+        "findings": list(map(describe_finding, result.findings)),
+        "refusals": result.refusals,
+        "not_judged": [
+            {"reason": reason, "programs": list(programs.values())}
+            for reason, programs in result.unjudged.items()
+        ],
+    }
+
+
+def describe_finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "kind": finding.fault.failure.kind,
+        "detail": finding.fault.failure.detail,
+        "lines": finding.lines,
+        "program": finding.program,
+        "call": finding.call,
+        "ops": finding.ops,
+        "replays": finding.replays,
+        "judges": finding.opinions,
+    }
+
+
+def print_finding(finding: Finding) -> None:
+    first, *others = finding.lines or ["unknown line"]
+    when = f"call {finding.call} of" if finding.call else "compiling"
+    print(f"{first}: {finding.fault.failure.kind} in {when} {finding.program}")
+    print(f"  ops: {_some(finding.ops, 8)}")
+    if others:
+        print(f"  also from: {_some(others, _NAMES_SHOWN)}")
+    print(f"  {finding.fault.failure.detail}")
+    for judge, opinion in finding.opinions.items():
+        print(f"  {judge}: {opinion}")
+    if not finding.replays:
+        print("  a replay in another process is right, so the ops at fault are not known")
+
+
+def print_unjudged(result: Verification) -> None:
+    for reason, programs in result.unjudged.items():
+        names = _some(list(dict.fromkeys(programs.values())), _NAMES_SHOWN)
+        print(f"not judged, in {_count(len(programs), 'program')}: {reason}\n  {names}")
+
+
+def _print(result: Verification, stopped_by: str | None) -> None:
+    for finding in result.findings:
+        print_finding(finding)
+    for refusal in result.refusals:
+        print(refusal)
+    print_unjudged(result)
+    if stopped_by:
+        print(f"Stopped early ({stopped_by}).")
+    if result.ending and result.ending.returncode != 0:
+        print(f"The program {result.ending}.")
+    print(
+        f"{_count(len(result.findings) + len(result.refusals), 'finding')} in "
+        f"{_count(result.programs, 'compiled program')}; "
+        f"{result.calls_judged} of {_count(result.calls, 'call')} examined."
+    )
+
+
+def _some(items: list[str], most: int) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

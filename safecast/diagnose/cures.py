@@ -1,0 +1,166 @@
+"""The remedies to try on a shrunken program, narrowest first, and the patterns to key them to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from safecast.diagnose.bench import Bench
+from safecast.diagnose.program import CONTROL_FLOW, Block, Op, Value
+from safecast.frameworks.jax.dtypes import bits
+from safecast.frameworks.jax.vocabulary import VOCABULARY
+
+Table = dict[str, Any]
+
+# Each turns off one of XLA:CPU's libraries, code generators or shortcuts. A release knows a few.
+_SWITCHES: Sequence[tuple[str, Any]] = (
+    ("xla_cpu_experimental_ynn_fusion_type", ""),
+    ("xla_cpu_experimental_xnn_fusion_type", ""),
+    ("xla_cpu_use_xnnpack", False),
+    ("xla_cpu_use_onednn", False),
+    ("xla_cpu_enable_fast_min_max", False),
+    ("xla_allow_excess_precision", False),
+    ("xla_cpu_copy_insertion_use_region_analysis", True),
+    ("xla_cpu_use_fusion_emitters", False),
+)
+_LAST_RESORTS: Sequence[tuple[str, Any]] = (
+    ("xla_cpu_use_thunk_runtime", False),
+    ("xla_cpu_multi_thread_eigen", False),
+    ("xla_llvm_disable_expensive_passes", True),
+    ("xla_backend_optimization_level", 1),
+    ("xla_backend_optimization_level", 0),
+)
+# What an attribute holds in an everyday op. Anything else is likely to be part of the fault.
+_USUAL = {
+    **dict.fromkeys(("edge_padding_high", "edge_padding_low", "interior_padding", "padding"), 0),
+    **dict.fromkeys(("base_dilations", "lhs_dilation", "rhs_dilation", "window_dilations"), 1),
+}
+_NOTABLE_SIZE, _NOTABLE_RANK, _NOTABLE_OPERANDS, _DEEPEST = 256, 5, 8, 5
+
+GENERIC_REMEDIES = (
+    "convert-through-float32", "widen", "operand-barrier", "result-barrier", "operand-fence",
+    "disguise-operands", "compile-options", "disable-passes",
+)  # fmt: skip
+BREADTHS = ("chain", "chain of any size", "chain through other ops", "op", "any such op")
+
+
+@dataclass(frozen=True)
+class Cure:
+    remedy: Mapping[str, Any]
+    anchors: tuple[Op, ...]
+    """The ops that the rule is to match."""
+
+    def __str__(self) -> str:
+        name, *arguments = self.remedy.values()
+        given = "".join(f" {argument}" for argument in arguments)
+        return f"{name}{given} at {', '.join(op.name for op in self.anchors)}"
+
+
+def candidates(bench: Bench, program: Block) -> Iterator[Cure]:
+    ops = [op for op in program.walk() if op.name in VOCABULARY.ops and op.name != "constant"][::-1]
+    if not ops:
+        return
+    narrow = [op for op in ops if op.name in VOCABULARY.remedies["widen"].ops and _is_narrow(op)]
+    for op in narrow:
+        yield Cure({"name": "convert-through-float32" if op.name == "convert" else "widen"}, (op,))
+        if op.name == "convert":
+            yield Cure({"name": "widen"}, (op,))
+    if len(narrow) > 1:
+        yield Cure({"name": "widen"}, tuple(narrow))
+    yield from _on_operands("operand-barrier", ops)
+    yield from (Cure({"name": "result-barrier"}, (op,)) for op in ops)
+    yield from _on_operands("operand-fence", ops)
+    yield from _on_operands("disguise-operands", ops)
+    yield from _options(bench, _SWITCHES, ops[0])
+    for name in bench.passes_that_act(program):
+        yield Cure({"name": "disable-passes", "passes": [name]}, (ops[0],))
+    yield from _options(bench, _LAST_RESORTS, ops[0])
+    # No flag helps where an op's own lowering is wrong, but another way to write the op may.
+    for name, spec in VOCABULARY.remedies.items():
+        if name not in GENERIC_REMEDIES and not spec.required:
+            yield from (
+                Cure({"name": name}, (op,)) for op in ops if op.name in (spec.ops or VOCABULARY.ops)
+            )
+
+
+def _on_operands(name: str, ops: Sequence[Op]) -> Iterator[Cure]:
+    for op in ops:
+        for position in range(len(op.operands)) if 1 < len(op.operands) < 4 else ():
+            yield Cure({"name": name, "operands": [position]}, (op,))
+        if op.operands:
+            yield Cure({"name": name}, (op,))
+
+
+def _options(bench: Bench, options: Sequence[tuple[str, Any]], root: Op) -> Iterator[Cure]:
+    for option in options:
+        if bench.lab.accepts(bench.flags, option):
+            yield Cure({"name": "compile-options", "options": dict([option])}, (root,))
+
+
+def _is_narrow(op: Op) -> bool:
+    return any(1 < bits(value.type.dtype) < 32 for value in (*op.operands, *op.results))
+
+
+def patterns(program: Block, cure: Cure, breadth: str) -> list[Table]:
+    describer = _Describer(program.producers(), BREADTHS.index(breadth))
+    return [describer.op(op, op.results[0], 1) for op in cure.anchors]
+
+
+@dataclass(frozen=True)
+class _Describer:
+    producers: Mapping[Value, Op]
+    breadth: int
+
+    def _is_narrower_than(self, breadth: str) -> bool:
+        return self.breadth < BREADTHS.index(breadth)
+
+    def op(self, op: Op, result: Value, depth: int) -> Table:
+        pattern = {"op": op.name, **self._type(result)}
+        if self._is_narrower_than("any such op"):
+            if attrs := _notable_attrs(op):
+                pattern["attrs"] = attrs
+            operands = [self._operand(value, depth + 1) for value in op.operands[:4]]
+            if op.name in CONTROL_FLOW:  # shrinking has changed the positions
+                operands = [operand for operand in operands if "op" in operand]
+                pattern.update({"any_operand": operands[0]} if operands else {})
+            elif operands:
+                pattern["operands"] = operands
+        return pattern
+
+    def _operand(self, value: Value, depth: int) -> Table:
+        op = self.producers.get(value)
+        is_opaque = op is None or op.name in CONTROL_FLOW or op.name not in VOCABULARY.ops
+        if op is None or is_opaque or depth > _DEEPEST or not self._is_narrower_than("op"):
+            return self._type(value)
+        pattern = self.op(op, value, depth)
+        if not self._is_narrower_than("chain through other ops"):
+            pattern["through"] = ["elementwise", "movement"]
+        elif op.name == "constant" and value.type.shape:
+            pattern = {"op": "constant", "through": ["reshaping", "convert"]}
+        return pattern
+
+    def _type(self, value: Value) -> Table:
+        pattern: Table = {"dtype": value.type.dtype}
+        if self._is_narrower_than("chain of any size"):
+            if value.type.size >= _NOTABLE_SIZE:  # shrinking could not get below it
+                pattern["size"] = f">={1 << value.type.size.bit_length() - 1}"
+            if len(value.type.shape) >= _NOTABLE_RANK:
+                pattern["rank"] = f">={_NOTABLE_RANK}"
+        return pattern
+
+
+def _notable_attrs(op: Op) -> Table:
+    attrs: Table = {}
+    for name, usual in _USUAL.items():
+        numbers = op.integers(name, [usual]) or [usual]
+        if min(numbers) < usual or max(numbers) > usual:
+            attrs[name] = f"<{usual}" if min(numbers) < usual else f">{usual}"
+    for name in ("comparison_direction", "call_target_name"):
+        if op.word(name).isidentifier():
+            attrs[name] = op.word(name).lower()
+    if op.name.startswith("reduce") and op.regions and len(op.regions[0].ops) == 1:
+        attrs["reducer"] = op.regions[0].ops[0].name
+    if len(op.operands) >= _NOTABLE_OPERANDS and op.name not in CONTROL_FLOW:
+        attrs["operand_count"] = f">={_NOTABLE_OPERANDS}"
+    return attrs

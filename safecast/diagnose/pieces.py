@@ -1,0 +1,110 @@
+"""Cuts a program into pieces that can be judged and replayed.
+
+A rigorous bound grows with each layer, and after a few it passes anything. So the program is cut
+where rounding has just happened and a product or a decision is about to magnify it. Each piece
+takes the values at its cuts as exact inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from safecast.diagnose.bench import Bench, can_replay
+from safecast.diagnose.judge import is_inexact, is_known, taken_branch
+from safecast.diagnose.literals import Array
+from safecast.diagnose.program import CONTROL_FLOW, Block, Case, Op, Value
+from safecast.frameworks.jax.vocabulary import MOVEMENT
+
+_MOST_ELEMENTS = 2**22
+"""That one piece may return."""
+_NEVER_ROUND = {
+    *MOVEMENT,
+    "abs",
+    "clamp",
+    "constant",
+    "iota",
+    "maximum",
+    "minimum",
+    "negate",
+    "select",
+    "sort",
+    "top_k",
+}
+_MAGNIFY = {
+    *CONTROL_FLOW, "bitcast_convert", "ceil", "compare", "convolution", "dot_general", "fft",
+    "floor", "next_after", "remainder", "round_nearest_afz", "round_nearest_even",
+    "select_and_scatter", "sign", "sort", "top_k",
+}  # fmt: skip
+
+
+def _magnifies(op: Op) -> bool:
+    """Floats that become integers count, as in a convert or an argmax."""
+    return op.name in _MAGNIFY or not all(is_inexact(r.type.dtype) for r in op.results)
+
+
+def _is_opaque(op: Op) -> bool:
+    return op.name in CONTROL_FLOW or not is_known(op) or not can_replay(op)
+
+
+def cuts(program: Block) -> set[Value]:
+    producers = {result: op for op in program.ops for result in op.results}
+    found = {r for op in program.ops if _is_opaque(op) for r in op.results}
+    pending = [value for op in program.ops if _magnifies(op) for value in op.inputs()]
+    seen: set[Value] = set()
+    while pending:
+        value = pending.pop()
+        if value not in seen and value in producers and is_inexact(value.type.dtype):
+            seen.add(value)
+            if producers[value].name in _NEVER_ROUND:
+                pending.extend(producers[value].operands)
+            else:
+                found.add(value)
+    return found
+
+
+def pieces(case: Case, wanted: Iterable[Value], values: Mapping[Value, Array]) -> Iterator[Case]:
+    """Between them they compute all that `wanted` needs. `values` holds those at the cuts."""
+    program = Block(case.program.params, case.program.ops, tuple(wanted)).pruned()
+    made = [result for op in program.ops for result in op.results]
+    stand_ins = {value: Value(value.type) for value in made if value in values}
+    known = {**case.arguments, **{stand_ins[value]: values[value] for value in stand_ins}}
+    ops = [
+        op.with_inputs(lambda value: stand_ins.get(value, value))
+        for op in program.ops
+        if can_replay(op) and is_known(op)
+    ]
+    ends = {*stand_ins, *program.results}
+    group: list[Value] = []
+    size = 0
+    for value in (result for op in ops for result in op.results if result in ends):
+        if group and size + value.type.size > _MOST_ELEMENTS:
+            yield Case.of(ops, group, known)
+            group, size = [], 0
+        group.append(value)
+        size += value.type.size
+    if group:
+        yield Case.of(ops, group, known)
+
+
+def inside(op: Op, values: Mapping[Value, Array]) -> Case:
+    """The branch that is taken, or a loop's first turn, as a program of its own."""
+    if op.name == "while":
+        body = op.regions[1].called_with(op.operands)
+    else:
+        body = taken_branch(op, np.asarray(values[op.operands[0]]))
+    made = {result for inner in body.ops for result in inner.results}
+    return Case.of(body.ops, [result for result in body.results if result in made], values)
+
+
+def replayable(bench: Bench, case: Case) -> Case:
+    """Without callbacks and the like. Their results become inputs."""
+    program = case.program
+    if all(map(can_replay, program.ops)):
+        return case
+    values = bench.values(case)
+    ops = [op for op in program.ops if can_replay(op)]
+    ends = [*program.results, *(v for op in program.ops if not can_replay(op) for v in op.inputs())]
+    made = {result for op in ops for result in op.results}
+    return Case.of(ops, [value for value in ends if value in made], values)

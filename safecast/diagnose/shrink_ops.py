@@ -1,0 +1,243 @@
+"""Removes ops from a failing program for as long as it fails in the same way."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from safecast.diagnose.bench import Bench, Fault
+from safecast.diagnose.judge import TooSlow
+from safecast.diagnose.literals import Array, numpy_dtype
+from safecast.diagnose.pieces import inside
+from safecast.diagnose.program import CONTROL_FLOW, Block, Case, Op, Value, constant
+
+_MOST_TURNS = 64
+_FEW_OPS = 40
+
+
+class Shrinker:
+    """Holds the smallest fault so far, which stays valid if the search is cut short."""
+
+    def __init__(self, bench: Bench, fault: Fault, progress: Callable[[str], None]) -> None:
+        self.bench, self.best, self._progress = bench, fault, progress
+        self._tried = {_fingerprint(fault.case)}
+
+    @property
+    def case(self) -> Case:
+        return self.best.case
+
+    def attempt(self, case: Case) -> bool:
+        key = _fingerprint(case)
+        if key in self._tried or not case.program.results:
+            return False
+        self._tried.add(key)
+        failure = self.bench.test(case)
+        if failure is None or not failure.resembles(self.best.failure):
+            return False
+        if case.program.op_count() < self.case.program.op_count():
+            self._progress(f"  shrunk to {case.program.op_count()} ops")
+        self.best = Fault(case, failure)
+        return True
+
+    def attempt_program(self, program: Block) -> bool:
+        forms = [program.pruned(deep=True), *([program] if _dead_ops(self.case.program) else [])]
+        return any(self.attempt(Case.of(f.ops, f.results, self.case.arguments)) for f in forms)
+
+    def repeat(self, variants: Callable[[Block], Iterator[Block]]) -> bool:
+        """Takes the first variant that fails, again and again. True if there was any."""
+        before = self.best
+        while any(map(self.attempt_program, variants(self.case.program))):
+            pass
+        return self.best is not before
+
+
+def _fingerprint(case: Case) -> int:
+    return hash((case.program.text(), *(hash(array.tobytes()) for array in case.inputs)))
+
+
+def shrink_ops(shrinker: Shrinker) -> None:
+    with contextlib.suppress(TooSlow):
+        while True:
+            shrinker.repeat(_less_dead_code)
+            _keep_one_wrong_result(shrinker)
+            _drop_runs_of_ops(shrinker)
+            if _enter_regions(shrinker) or shrinker.repeat(_simpler_loops):
+                continue
+            if shrinker.case.program.op_count() > _FEW_OPS:
+                return
+            if not (shrinker.repeat(_bypasses) | _fold_constants(shrinker)):
+                shrinker.repeat(_fewer_results)
+                return
+
+
+def _dead_ops(program: Block) -> list[Op]:
+    """Those in loops and branches that nothing uses."""
+    ops = list(program.walk())
+    regions = [region for op in ops if op.name in CONTROL_FLOW for region in op.regions]
+    used = {v for op in ops for v in op.inputs()} | {
+        v for region in regions for v in region.results
+    }
+    return [op for region in regions for op in region.ops if used.isdisjoint(op.results)]
+
+
+def _less_dead_code(program: Block) -> Iterator[Block]:
+    return (program.spliced(op, [], op.results) for op in _dead_ops(program))
+
+
+def _keep_one_wrong_result(shrinker: Shrinker) -> None:
+    program = shrinker.case.program
+    if len(program.results) > 1:
+        cones = (
+            replace(program, results=(program.results[i],)).pruned()
+            for i in shrinker.best.failure.wrong[:32]
+        )
+        any(map(shrinker.attempt_program, sorted(cones, key=Block.op_count)[:3]))
+
+
+def _fewer_results(program: Block) -> Iterator[Block]:
+    for position in range(len(program.results)):
+        yield replace(program, results=program.results[:position] + program.results[position + 1 :])
+
+
+def _constant_ops(program: Block) -> list[Op]:
+    """Constants, and broadcasts and converts of them."""
+    fixed: set[Value] = set()
+    ops = []
+    for op in program.ops:
+        if op.name in ("constant", "broadcast_in_dim", "convert") and fixed.issuperset(op.operands):
+            fixed.update(op.results)
+            ops.append(op)
+    return ops
+
+
+def _depth_first(program: Block) -> list[Op]:
+    """The ops in an order that keeps each close to what feeds it."""
+    producers = {result: op for op in program.ops for result in op.results}
+    order: dict[Op, None] = {}
+    pending = [(producers[v], False) for v in reversed(program.results) if v in producers]
+    while pending:
+        op, is_ready = pending.pop()
+        if is_ready:
+            order[op] = None
+        elif op not in order:
+            pending.append((op, True))
+            pending.extend((producers[v], False) for v in reversed(op.inputs()) if v in producers)
+    return list(order)
+
+
+def _drop_runs_of_ops(shrinker: Shrinker) -> None:
+    """Delta debugging. What a dropped op made becomes an input; what only it used, a result."""
+    program, values = shrinker.case.program, shrinker.bench.values(shrinker.case)
+    constants = _constant_ops(program)
+    fixed = set(constants)
+    ops = [op for op in _depth_first(program) if op not in fixed]
+    live = {*program.results, *(value for op in ops for value in op.inputs())}
+
+    def keeps_failing(kept: Sequence[Op]) -> bool:
+        used = {value for op in kept for value in op.inputs()} - set(program.results)
+        results = [r for op in kept for r in op.results if r in live and r not in used]
+        return shrinker.attempt(Case.of([*constants, *kept], results, values))
+
+    if not ops:
+        return
+    run = len(ops)
+    while run > 1:
+        run = max(min(run, len(ops)) // 2, 1)
+        start = 0
+        while start < len(ops):
+            rest = ops[:start] + ops[start + run :]
+            if keeps_failing(rest):
+                ops = rest
+            else:
+                start += run
+
+
+def _enter_regions(shrinker: Shrinker) -> bool:
+    """Tries the branch taken, and the turns of a loop, as programs of their own."""
+    case = shrinker.case
+    for op in case.program.ops:
+        if op.name not in CONTROL_FLOW:
+            continue
+        values = shrinker.bench.values(case)
+        if op.name != "while":
+            if shrinker.attempt(inside(op, values)):
+                return True
+            continue
+        # Loops often start with one value in several places, which a later turn tells apart.
+        state = tuple(Value(value.type) for value in op.operands)
+        values.update(zip(state, map(values.__getitem__, op.operands), strict=True))
+        condition, body = (region.called_with(state) for region in op.regions)
+        for _ in range(_MOST_TURNS):
+            if not _results(shrinker.bench, condition, values)[0]:
+                break
+            if shrinker.attempt(inside(replace(op, operands=state), values)):
+                return True
+            if shrinker.best.failure.kind != "wrong result":
+                break
+            values.update(zip(state, _results(shrinker.bench, body, values), strict=True))
+    return False
+
+
+def _results(bench: Bench, block: Block, values: dict[Value, Array]) -> list[Array]:
+    known = {**values, **bench.values(Case.of(block.ops, block.results, values))}
+    return [known[result] for result in block.results]
+
+
+def _simpler_loops(program: Block) -> Iterator[Block]:
+    for op in reversed(list(program.walk())):
+        if op.name == "while":
+            yield program.spliced(op, [], op.operands)
+            for position in range(len(op.operands)):
+                yield _without_carry(program, op, position)
+
+
+def _without_carry(program: Block, loop: Op, position: int) -> Block:
+    """The loop uses the carry's first value throughout."""
+
+    def others(values: tuple[Value, ...]) -> tuple[Value, ...]:
+        return values[:position] + values[position + 1 :]
+
+    def without(region: Block) -> Block:
+        gone = region.params[position]
+        region = replace(region, params=others(region.params))
+        return region.mapped(lambda value: start if value is gone else value)
+
+    start, results = loop.operands[position], list(loop.results)
+    condition, body = map(without, loop.regions)
+    regions = (condition, replace(body, results=others(body.results)))
+    shorter = replace(
+        loop, operands=others(loop.operands), results=others(loop.results), regions=regions
+    )
+    results[position] = start
+    return program.spliced(loop, [shorter], results)
+
+
+def _bypasses(program: Block) -> Iterator[Block]:
+    """An op gives way to an operand of its own type; within a loop or branch, to ones too."""
+    for op in reversed(list(program.walk())):
+        if len(op.results) == 1 and op.name != "constant":
+            (result,) = op.results
+            for operand in dict.fromkeys(op.operands):
+                if operand.type == result.type:
+                    yield program.spliced(op, [], [operand])
+            if op not in program.ops:
+                ones = np.ones(result.type.shape, numpy_dtype(result.type.dtype))
+                yield program.spliced(op, [constant(result, ones, op.line)], [result])
+
+
+def _fold_constants(shrinker: Shrinker) -> bool:
+    """Makes each constant expression an input, or else a single constant."""
+    before = shrinker.best
+    for old in reversed(_constant_ops(shrinker.case.program)):
+        case, (result,) = shrinker.case, old.results
+        if (op := case.program.producers().get(result)) is None or result in case.program.results:
+            continue
+        values = shrinker.bench.values(case)
+        rest = [other for other in case.program.ops if other is not op]
+        if not shrinker.attempt(Case.of(rest, case.program.results, values)) and op.operands:
+            folded = constant(result, values[result], op.line)
+            shrinker.attempt_program(case.program.spliced(op, [folded], [result]))
+    return shrinker.best is not before

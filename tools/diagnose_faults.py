@@ -1,0 +1,139 @@
+"""Runs `safecast diagnose --ignore-table` on each default-tier JAX fault of the table, buried.
+
+    python -m tools.diagnose_faults                      each fault that a native release has
+    python -m tools.diagnose_faults --cpu neoverse-n2 --release 0.5.0 sve-bf16-convert
+
+A fault counts as cured if the script, which holds the probe's own expected values and never acts
+on them, was wrong or died in diagnose's first run and right in its last; the rule's probe fails
+unguarded and passes guarded, and so does the reproducer.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from safecast import host, table
+from safecast.diagnose.cures import GENERIC_REMEDIES
+from safecast.frameworks import all_frameworks, vocabularies
+from tools import lab
+from tools.diagnose_burial import FAULT_LINE, buried
+
+RELEASES = ("0.10.2", "0.12.1", "0.7.0", "0.4.33", "0.5.0", "0.8.2", "0.9.2", "0.4.30")
+
+
+@dataclass(frozen=True)
+class Result:
+    problem: str = ""
+    kind: str = ""
+    is_located: bool = False
+    ops_before: int = 0
+    ops_after: int = 0
+    remedy: str = ""
+    seconds: float = 0
+
+
+def native_release(rule: table.Rule) -> str | None:
+    describe = all_frameworks()["jax"].describe
+    return next(
+        (r for r in RELEASES if not table.why_unaffected(rule, describe(host.detect(), r))), None
+    )
+
+
+def try_fault(
+    python: lab.Interpreter, rule: table.Rule, folder: Path, gated: bool, options: list[str]
+) -> Result:
+    folder.mkdir(parents=True)
+    script, log, out = folder / "model.py", folder / "log", folder / "out"
+    script.write_text(buried(rule.probes[0], gated))
+    started = time.monotonic()
+    command = ("-m", "safecast", "diagnose", "--json", "--ignore-table", *options, "--out", out)
+    done = python.run(*command, script, log, timeout=4000)
+    seconds = time.monotonic() - started
+    (folder / "printed").write_text(done.stdout + done.stderr)
+    if not done.stdout or not log.exists():
+        return Result(f"failed: {done.stderr[-300:]}")
+    report = json.loads(done.stdout)
+    runs = [run.split() for run in log.read_text().split("ops")[1:]]
+    if runs[0][-1] == "right":
+        return Result("hidden by the burial")
+    if not report["faults"]:
+        return Result("not found", "wrong result" if runs[0][-1] == "wrong" else "")
+    fault = report["faults"][0]
+    is_located = f"{script}:{FAULT_LINE}" in fault["lines"]
+    remedy = fault["remedy"]["name"] if fault["remedy"] else ""
+    result = Result(
+        "", fault["kind"], is_located, int(runs[0][0]), len(fault["ops"]), remedy, seconds
+    )
+    if report["verdict"] != "cured" or runs[-1][-1] != "right":
+        return replace(result, problem=f"{report['verdict']}, and the last run was {runs[-1][-1]}")
+    env = {"SAFECAST_RULES": str(out), "SAFECAST_IGNORE_TABLE": "1"}
+    checked = python.run("-m", "safecast", "check", "--json", fault["rule"], env=env).stdout
+    if '"verdict": "mitigated"' not in checked:
+        return replace(result, problem="the rule's probe is not mitigated")
+    if not (out / "reproducer.py").exists():
+        return replace(result, problem="no reproducer")
+    if python.run(out / "reproducer.py").returncode == 0:
+        return replace(result, problem="the reproducer does not fail")
+    if python.run("-m", "safecast", "run", out / "reproducer.py", env=env).stdout != "right\n":
+        return replace(result, problem="the rule does not cure the reproducer")
+    return result
+
+
+def summarise(results: list[Result]) -> bool:
+    cured = [r for r in results if not r.problem]
+    generic = sum(r.remedy in GENERIC_REMEDIES for r in cured)
+    print(f"cured: {len(cured)} of {len(results)}, {generic} of them by a generic remedy")
+    located = [r.is_located for r in results if r.kind == "wrong result"]
+    print(f"silent faults found, with the right line: {sum(located)} of {len(located)}")
+    if cured:
+        before, after = min(r.ops_before for r in cured), max(r.ops_after for r in cured)
+        print(f"ops: at least {before} before, at most {after} after")
+        seconds = [r.seconds for r in cured]
+        print(f"seconds: median {statistics.median(seconds):.0f}, most {max(seconds):.0f}")
+    return len(cured) >= 0.9 * len(results) and all(located)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("ids", nargs="*")
+    parser.add_argument("--cpu", choices=lab.CPUS, default="native")
+    parser.add_argument("--release", help="by default, the first of a list that has the fault")
+    parser.add_argument("--keep", type=Path, help="a folder for the scripts and results")
+    args = parser.parse_args()
+    options = [] if args.cpu == "native" else ["--budget", "3600", "--hang-after", "600"]
+    rules = [r for r in table.load(vocabularies()).rules.values() if r.framework == "jax"]
+    results = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for rule in rules:
+            if rule.tier != "default" or (args.ids and rule.id not in args.ids):
+                continue
+            if not (release := args.release or native_release(rule)):
+                print(f"{rule.id:36} left out: no native release has it")
+                continue
+            python = lab.interpreter(args.cpu, f"jax=={release}")
+            for gated in (True, False):
+                burial = "within" if gated else "alongside"
+                result = try_fault(
+                    python, rule, Path(args.keep or scratch) / rule.id / burial, gated, options
+                )
+                if result.problem != "hidden by the burial":
+                    break
+            results.append(result)
+            print(
+                f"{rule.id:36} {release:7} {burial:10} {result.kind:13} {result.ops_before} -> "
+                f"{result.ops_after} ops {result.seconds:4.0f} s  {result.remedy} {result.problem}",
+                flush=True,
+            )
+    return 0 if summarise(results) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
