@@ -71,6 +71,11 @@ def _counter_step(graph: Graph, op: Any) -> Trait:
     return () if counter is None else (counter.step,)
 
 
+def _divisor(graph: Graph, op: Any) -> Trait:
+    value = graph.constant(op.operands[1]) if len(op.operands) == 2 else None
+    return ("unknown" if value is None else value,)
+
+
 def _same_operands(graph: Graph, op: Any) -> bool:
     return len(op.operands) == 2 and _are_equal(graph, *op.operands)
 
@@ -170,6 +175,7 @@ def _pads_unit_axis(graph: Graph, op: Any) -> bool:
 _DERIVED: dict[str, Callable[[Graph, Any], Trait | bool]] = {
     "counter_step": _counter_step,
     "dead": _is_dead,
+    "divisor": _divisor,
     "foldable": _is_foldable,
     "holds_open_loop": _holds_open_loop,
     "inside": lambda graph, op: [name_of(outer) for outer in graph.enclosing(op)],

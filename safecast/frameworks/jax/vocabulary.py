@@ -40,8 +40,8 @@ _STABLEHLO_ATTRS = _words("""
 """)
 # Worked out by traits.py.
 _DERIVED_ATTRS = _words("""
-    counter_step dead foldable holds_open_loop inside magnitude operand_count overwrites_its_source
-    pads_unit_axis reducer same_operands shape straight
+    counter_step dead divisor foldable holds_open_loop inside magnitude operand_count
+    overwrites_its_source pads_unit_axis reducer same_operands shape straight
 """)
 
 _RETYPABLE = frozenset((*ELEMENTWISE, *MOVEMENT, *ACCUMULATING, "iota", "sort", "top_k"))

@@ -13,7 +13,7 @@ def remove_dead_loop(site: Site) -> None:
 
 
 def branches_to_select(site: Site) -> None:
-    """Runs every branch and selects. Exact if they are `straight`: they end, and have no effects."""
+    """Runs every branch and selects. Exact if they are `straight`: finite, with no effects."""
     outcomes = []
     for region in site.op.regions:
         *computing, returning = body_ops(region)

@@ -34,8 +34,8 @@ def clamp_starts(site: Site) -> None:
     for component, dimension in enumerate(layout.start_index_map):
         own = clamp(starts, room[dimension])
         if component:
-            position = site.iota(TensorType("int32", starts.shape), layout.index_vector_dim)
-            own = clamped.unless(position.compare("EQ", component), own)
+            place = site.iota(TensorType("int32", starts.shape), layout.index_vector_dim)
+            own = clamped.unless(place.compare("EQ", component), own)
         clamped = own
     site.set_operand(1, clamped)
 
@@ -70,7 +70,7 @@ def crop_before_convolving(site: Site) -> None:
 
 
 def pad_before_window(site: Site) -> None:
-    """Exact: a window's padding and base dilation are by definition a pad with the initial value."""
+    """Exact: padding and base dilation are by definition a pad with the initial value."""
     operands = site.operands
     count, rank = len(operands) // 2, len(operands[0].shape)
     edges = np.reshape(integers(site.op, "padding", [0, 0] * rank), (-1, 2))

@@ -22,6 +22,13 @@ Cast = Callable[[Tensor, str], Tensor]
 # These depend on the width itself.
 _COUNTING_BITS = ("count_leading_zeros", "popcnt")
 _NOT_WIDENED = ("mulhi", "next_after", "shift_right_logical")
+_WHOLE_BYTES = {
+    "int2": "int8",
+    "int4": "int8",
+    "uint2": "uint8",
+    "uint4": "uint8",
+    "float4_e2m1fn": "float32",
+}
 _TYPE_BLIND = frozenset({"add", "compare", "maximum", "minimum", "multiply", "return", "select"})
 
 
@@ -50,9 +57,8 @@ def _convert_visibly(x: Tensor, dtype: str) -> Tensor:
 
 
 def widen_to_bytes(site: Site) -> None:
-    """Computes 2- and 4-bit integers in 8 bits, where they wrap to the same value."""
-    bytes_for = {"int2": "int8", "int4": "int8", "uint2": "uint8", "uint4": "uint8"}
-    retype(site, lambda dtype: bytes_for.get(dtype, dtype), Tensor.convert)
+    """Like `widen`, for the types of under 8 bits alone. Integers get 8, for the fast kernels."""
+    retype(site, lambda dtype: _WHOLE_BYTES.get(dtype, dtype), Tensor.convert)
 
 
 def _widen_convert(site: Site) -> None:
