@@ -1,10 +1,10 @@
-"""Switches fast math on after install(), by the statement in the first argument.
+"""Runs the statement in the first argument after install(), to switch fast math on.
 
 Prints, as JSON, the guard's state before and after, and which probes are wrong with and without it.
 """
 
 import json
-import os
+import os  # noqa: F401 (for the statement)
 import sys
 
 import torch
@@ -27,7 +27,7 @@ def wrong():
 
 
 safecast.install()
-report = {"watching": hasattr(os.putenv, "__wrapped__"), "before": state()}
+report = {"before": state()}
 exec(sys.argv[1])
 report |= {"after": state(), "wrong_guarded": wrong()}
 safecast.uninstall()

@@ -13,7 +13,7 @@ from tools.lab import CHECKOUT
 
 HERE = Path(__file__).parent
 FAST_MATH = {"DNNL_DEFAULT_FPMATH_MODE": "BF16"}
-BY_VARIABLE = "os.environ['DNNL_DEFAULT_FPMATH_MODE'] = 'BF16'"
+TOO_LATE = "os.environ['DNNL_DEFAULT_FPMATH_MODE'] = 'BF16'"
 GRAVITON = Host("aarch64", "linux", frozenset({"asimd", "sve", "bf16"}))
 slow = pytest.mark.slow
 
@@ -60,20 +60,18 @@ def test_sweep_has_no_wrong_output_or_gradient(run, release):
 @slow
 @pytest.mark.lab
 @pytest.mark.parametrize(
-    ("release", "statement"),
+    ("release", "variables", "statement"),
     [
-        ("2.7.0", BY_VARIABLE),
-        ("2.7.1", "os.environ['ONEDNN_DEFAULT_FPMATH_MODE'] = 'any'"),
-        ("2.8.0", BY_VARIABLE),
-        ("2.9.0", BY_VARIABLE),
-        ("2.9.1", "torch.backends.mkldnn.conv.fp32_precision = 'bf16'"),
-        ("2.9.1", "torch.backends.mkldnn.fp32_precision = 'bf16'"),
+        ("2.7.0", FAST_MATH, ""),
+        ("2.8.0", FAST_MATH, "del os.environ['DNNL_DEFAULT_FPMATH_MODE']"),
+        ("2.9.0", {"ONEDNN_DEFAULT_FPMATH_MODE": "any"}, ""),
+        ("2.9.1", {}, "torch.backends.mkldnn.conv.fp32_precision = 'bf16'"),
+        ("2.9.1", {}, "torch.backends.mkldnn.fp32_precision = 'bf16'"),
     ],
 )
-def test_guard_wakes_when_fast_math_is_switched_on(run, release, statement):
-    assert last_json(run(release, HERE / "switch_on.py", statement)) == {
-        "watching": True,
-        "before": ["inactive", False],
+def test_guard_follows_each_switch_for_fast_math(run, release, variables, statement):
+    assert last_json(run(release, HERE / "switch_on.py", statement, env=variables)) == {
+        "before": ["active", True] if variables else ["inactive", False],
         "after": ["active", True],
         "wrong_guarded": [False] * 3,
         "wrong_unguarded": [True] * 3,
@@ -83,11 +81,11 @@ def test_guard_wakes_when_fast_math_is_switched_on(run, release, statement):
 @slow
 @pytest.mark.lab
 @pytest.mark.parametrize(
-    ("release", "statement"), [("2.6.0", BY_VARIABLE), ("2.10.0", BY_VARIABLE), ("2.9.1", "pass")]
+    ("release", "variables", "statement"),
+    [("2.6.0", FAST_MATH, ""), ("2.10.0", FAST_MATH, ""), ("2.9.1", {}, TOO_LATE)],
 )
-def test_healthy_setup_is_right_and_not_hooked(run, release, statement):
-    assert last_json(run(release, HERE / "switch_on.py", statement)) == {
-        "watching": release == "2.9.1",
+def test_healthy_setup_is_right_and_not_hooked(run, release, variables, statement):
+    assert last_json(run(release, HERE / "switch_on.py", statement, env=variables)) == {
         "before": ["inactive", False],
         "after": ["inactive", False],
         "wrong_guarded": [False] * 3,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 
@@ -14,19 +15,20 @@ VARIABLES = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 
 
 def describe(host: Host, version: str) -> Facts:
-    switch = variable_that_is_on() or _setting_that_is_on()
+    variable = _variable_that_was_on() if "torch" in sys.modules else _variable_that_is_on()
+    switch = variable or _setting_that_is_on()
     features = host.features | {FAST_MATH} if switch else host.features
     details = {"bf16 fast math": f"on, by {switch}" if switch else "off"}
     return Facts(version, host.arch, host.os, features, host.virtual, details)
 
 
-def allows_bf16(mode: str) -> bool:
-    return mode.lower() in ("bf16", "any")
-
-
-def variable_that_is_on() -> str | None:
+def _variable_that_is_on() -> str | None:
     name = next(filter(os.environ.get, VARIABLES), None)
-    return name if name and allows_bf16(os.environ[name]) else None
+    return name if name and os.environ[name].lower() in ("bf16", "any") else None
+
+
+# oneDNN reads its variables while torch is imported, and never again.
+_variable_that_was_on = functools.cache(_variable_that_is_on)
 
 
 def _setting_that_is_on() -> str | None:

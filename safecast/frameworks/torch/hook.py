@@ -2,77 +2,48 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import os
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from safecast._errors import SafecastError, SafecastWarning
 from safecast.frameworks import Guard
-from safecast.frameworks.torch import facts
 from safecast.frameworks.torch.dispatcher import KERNELS
-from safecast.table import Facts
-
-_PRECISION_SETTER = "_set_fp32_precision_setter"
+from safecast.frameworks.torch.facts import FAST_MATH
 
 
 def attach(guard: Guard) -> Callable[[], None]:
-    if not guard.active_rules(_with_fast_math(guard.facts())):
+    now = guard.facts()
+    if not guard.active_rules(dataclasses.replace(now, features=now.features | {FAST_MATH})):
         return lambda: None
-    shield = _Shield(guard)
-    with contextlib.ExitStack() as undo:
-        undo.callback(shield.close)
-        shield.refresh()
-        undo.enter_context(_after_each_call(os, "putenv", shield.note_variable))
-        if hasattr(torch._C, _PRECISION_SETTER):
-            undo.enter_context(_after_each_call(torch._C, _PRECISION_SETTER, shield.refresh))
-        return undo.pop_all().close
+    KERNELS.apply(guard.active_rules(now), guard.fire)
 
+    # Since 2.9, each `fp32_precision` setting ends in this function.
+    set_precision = getattr(torch._C, "_set_fp32_precision_setter", None)
+    if set_precision is None:
+        return KERNELS.remove
+    attached = True
 
-class _Shield:
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
-        # oneDNN reads its variable once, so unsetting it later may change nothing.
-        self._variable_was_on = bool(facts.variable_that_is_on())
-        self._closed = False
-
-    def note_variable(self, name: str | bytes, value: str | bytes) -> None:
-        if os.fsdecode(name) in facts.VARIABLES and facts.allows_bf16(os.fsdecode(value)):
-            self._variable_was_on = True
-            self.refresh()
-
-    def refresh(self, *_: Any) -> None:
-        if self._closed:
+    @functools.wraps(set_precision)
+    def set_precision_and_follow(*arguments: Any) -> None:
+        set_precision(*arguments)
+        if not attached:
             return
-        now = self._guard.facts()
-        rules = self._guard.active_rules(_with_fast_math(now) if self._variable_was_on else now)
-        KERNELS.apply(rules, self._guard.fire)
+        try:
+            KERNELS.apply(guard.active_rules(guard.facts()), guard.fire)
+        except SafecastError as error:
+            warnings.warn(f"safecast is NOT guarding torch: {error}", SafecastWarning, stacklevel=2)
 
-    def close(self) -> None:
-        self._closed = True
+    def detach() -> None:
+        nonlocal attached
+        attached = False
         KERNELS.remove()
+        if torch._C._set_fp32_precision_setter is set_precision_and_follow:  # else ours is wrapped
+            torch._C._set_fp32_precision_setter = set_precision
 
-
-def _with_fast_math(now: Facts) -> Facts:
-    return dataclasses.replace(now, features=now.features | {facts.FAST_MATH})
-
-
-@contextlib.contextmanager
-def _after_each_call(owner: Any, name: str, notify: Callable[..., None]) -> Iterator[None]:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def watched(*arguments: Any) -> Any:
-        result = original(*arguments)
-        notify(*arguments)
-        return result
-
-    setattr(owner, name, watched)
-    try:
-        yield
-    finally:
-        if getattr(owner, name) is watched:  # else another library has wrapped ours
-            setattr(owner, name, original)
+    torch._C._set_fp32_precision_setter = set_precision_and_follow
+    return detach
