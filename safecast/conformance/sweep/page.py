@@ -8,7 +8,7 @@ from html import escape
 
 from safecast.conformance.reference.formats import FORMATS
 from safecast.conformance.sweep.cells import FAULTS, INEXACT, VERDICTS, Outcome, Result
-from safecast.conformance.sweep.plan import OPS
+from safecast.conformance.sweep.plan import CONTEXTS, OPS
 from safecast.conformance.sweep.report import Report
 
 # A square shows the worst state of its programs. From best to worst: the mark, and its meaning.
@@ -61,12 +61,12 @@ def render(report: Report) -> str:
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{title}</title><style>{_STYLE}</style>
 <h1>{title}</h1>
-<p>Level {plan.level}, seed {plan.seed}, guard {report.guard}, {len(report.active_rules)} rules
-active. Of {len(report.results):,} programs and {values:,} values,
+<p>Level {plan.level}, seed {plan.seed}, guard {report.guard}, active rules:
+{len(report.active_rules)}. Of {len(report.results):,} programs and {values:,} values,
 <strong>{len(report.failures):,} programs fail</strong>.</p>
 {_table(["programs", *VERDICTS], (("", row) for row in counts))}
 <p>{legend}</p>
-<p>In each grid, a column is the operands' dtype and a row is the result's.</p>
+<p>A column is the operands' dtype. A row is the target of a cast, or the context of another op.</p>
 {"".join(_section(op, by_op[op]) for op in OPS if op in by_op)}
 </html>
 """
@@ -116,13 +116,13 @@ def _said(outcome: Outcome | None) -> str:
 def _grid(results: list[Result]) -> str:
     squares = defaultdict(list)
     for result in results:
-        squares[result.cell.target, result.cell.dtype].append(result)
-    targets, dtypes = ({key[i] for key in squares} for i in (0, 1))
+        squares[result.cell.target or result.cell.context, result.cell.dtype].append(result)
+    labels, dtypes = ({key[i] for key in squares} for i in (0, 1))
     columns = [name for name in FORMATS if name in dtypes]
     rows = "".join(
         f"<tr><th>{row}</th>{''.join(_square(squares[row, name]) for name in columns)}</tr>"
-        for row in ("", *FORMATS)
-        if row in targets
+        for row in (*FORMATS, *CONTEXTS)
+        if row in labels
     )
     head = "".join(f"<th>{name}</th>" for name in ("", *columns))
     return f'<div class="scroll"><table class="grid"><thead><tr>{head}</thead>{rows}</table></div>'
