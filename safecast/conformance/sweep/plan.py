@@ -24,6 +24,7 @@ _FOLDED: Setting = ("folded", (1027,))
 _CONSTANT: Setting = ("constant", (259,))
 _LITERAL: Setting = ("literal", (67,))
 _LONG_MAX: Setting = ("max", (2051, 2))
+_SCAN: Setting = ("scan", (35, 2))
 _MAIN_SETTINGS = (_ALONE, _FOLDED, _CONSTANT, _LITERAL, _LONG_MAX)
 _OTHER_SETTINGS: tuple[Setting, ...] = (
     ("alone", (3,)),
@@ -34,7 +35,7 @@ _OTHER_SETTINGS: tuple[Setting, ...] = (
     ("dot", (129, 32)),
     ("select", (259,)),
     ("broadcast", (67, 9)),
-    ("scan", (35, 2)),
+    _SCAN,
 )
 _VECTORIZED: Setting = ("vectorized", (4096,))  # by a TVM schedule
 CONTEXTS = tuple(dict((*_MAIN_SETTINGS, *_OTHER_SETTINGS, _VECTORIZED)))
@@ -100,7 +101,11 @@ class Plan:
             return always + others
         rng = random.Random(f"{self.seed} {base}")
         if self.level == "full":
-            return [*always, rng.choice(others)]
+            # Small loops have a code generator of their own, with its own code for narrow floats.
+            narrow = any(
+                name.startswith(("float4", "float8")) for name in (base.dtype, base.target)
+            )
+            return [*always, _SCAN if narrow else rng.choice(others)]
         if common:
             # Most faults so far took a constant or a long reduction, so those weigh more.
             return [_ALONE, rng.choice(always[1:] * 4 + others)]
