@@ -23,6 +23,8 @@ def nearest_without(
     table: Table, faults: Sequence[Rule], host: Host, version: str
 ) -> tuple[str | None, str | None]:
     """The closest measured releases, older and newer, that have none of `faults`."""
+    if not faults:
+        return None, None
     framework = all_frameworks()[faults[0].framework]
     clean = [
         release

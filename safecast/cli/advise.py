@@ -26,10 +26,8 @@ def run(args: argparse.Namespace) -> int:
     nearest = {r: _advice.nearest_without(table, [r], machine, version) for r in faults}
     # Some faults are in every release; asking to be rid of those too would leave no answer.
     avoidable = [rule for rule in faults if nearest[rule][1]]
-    upgrade = _advice.nearest_without(table, avoidable, machine, version)[1] if avoidable else None
-    older, newer = (
-        _advice.nearest_without(table, faults, machine, version) if faults else (None, None)
-    )
+    upgrade = _advice.nearest_without(table, avoidable, machine, version)[1]
+    older, newer = _advice.nearest_without(table, faults, machine, version)
     report = {
         "package": all_frameworks()[framework].distribution,
         "version": version,

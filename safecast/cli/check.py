@@ -26,21 +26,32 @@ def run(args: argparse.Namespace) -> int:
         wanted = " or ".join(sorted({rule.framework for rule in chosen})) or "a rule"
         raise SafecastError(f"nothing to check without {wanted}")
     verdicts = []
-    for verdict in check(rules, settings):
-        verdicts.append(verdict)
-        _shared.progress(f"[{len(verdicts)}/{len(rules)}] {verdict.id}: {verdict.verdict}")
+    for v in check(rules, settings):
+        verdicts.append(v)
+        _shared.progress(f"[{len(verdicts)}/{len(rules)}] {v.id}: {v.verdict}")
+    # The user has not asked for last bits, so those faults are shown but fail nothing.
+    tolerated = [
+        v
+        for v in verdicts
+        if v.verdict == "vulnerable" and v.tier == "exact" and not settings.exact
+    ]
     counts = Counter(verdict.verdict for verdict in verdicts)
+    exit_code = int(counts["vulnerable"] > len(tolerated))
     if args.json:
         _shared.print_json({"rules": [asdict(verdict) for verdict in verdicts]})
-        return int(bool(counts["vulnerable"]))
+        return exit_code
     rows = []
     for v in verdicts:
-        detail = v.guarded.detail if v.verdict == "vulnerable" else v.unguarded.detail
+        verdict, detail = v.verdict, v.guarded.detail
         if v.verdict == "mitigated":
-            detail = f"unguarded: {detail}; guarded: {v.guarded.kind}"
-        elif v.verdict == "vulnerable" and v.tier == "exact" and not settings.exact:
-            detail += " (a last-bit fault: SAFECAST_EXACT=1 cures it)"
-        rows.append((v.id, v.verdict, _shared.evidence_label(v.evidence), detail))
+            detail = f"guarded: {v.guarded.kind}; unguarded: {v.unguarded.detail[:80]}"
+        elif v in tolerated:
+            verdict += " (last bit)"
+        rows.append((v.id, verdict, _shared.evidence_label(v.evidence), detail))
     _shared.print_columns(rows)
     print(", ".join(f"{counts[name]} {name}" for name in ("unaffected", "mitigated", "vulnerable")))
-    return int(bool(counts["vulnerable"]))
+    if tolerated:
+        print(
+            f"{len(tolerated)} of the vulnerable are of the last bit; SAFECAST_EXACT=1 cures those."
+        )
+    return exit_code

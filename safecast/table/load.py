@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
 from collections.abc import Iterable, Mapping
@@ -38,11 +39,16 @@ def load(
     vocabularies: Mapping[str, Vocabulary], paths: Iterable[str] = (), *, shipped: bool = True
 ) -> Table:
     """The shipped rules, overridden by id by each of `paths` in turn."""
-    rules: dict[str, Rule] = {}
-    for path in [*([SHIPPED] if shipped else []), *map(Path, paths)]:
-        rules.update(_read_path(path, vocabularies))
+    rules = dict(_shipped(*vocabularies.items())) if shipped else {}
+    for path in paths:
+        rules.update(_read_path(Path(path), vocabularies))
     about = json.loads((SHIPPED / "table.json").read_bytes())
     return Table(about["version"], rules, about["measured"])
+
+
+@functools.cache
+def _shipped(*vocabularies: tuple[str, Vocabulary]) -> Mapping[str, Rule]:
+    return _read_path(SHIPPED, dict(vocabularies))
 
 
 def _read_path(path: Path, vocabularies: Mapping[str, Vocabulary]) -> dict[str, Rule]:

@@ -54,7 +54,7 @@ class RemedySpec:
     """Arguments and their kinds; see `Vocabulary`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Vocabulary:
     """One framework's words.
 

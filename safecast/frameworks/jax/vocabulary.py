@@ -75,7 +75,7 @@ VOCABULARY = Vocabulary(
         "crop-before-convolving": _for("convolution"),
         "disguise-operands": _ON_OPERANDS,
         "isolate": RemedySpec(),
-        "keep-nan": _for("maximum minimum reduce reduce_window"),
+        "keep-nan": _for("reduce reduce_window"),
         "next-after-by-bits": _for("next_after"),
         "operand-barrier": _ON_OPERANDS,
         "operand-fence": _ON_OPERANDS,

@@ -1,4 +1,4 @@
-"""Puts back the NaN that a maximum or minimum dropped."""
+"""Puts back the NaN that a max or min reduction dropped."""
 
 from __future__ import annotations
 
@@ -8,19 +8,12 @@ from safecast.frameworks.jax.builder import Site, Tensor
 from safecast.frameworks.jax.dtypes import TensorType
 from safecast.frameworks.jax.ops import attributes_of, body_ops, name_of
 
-_EXTREMES = ("maximum", "minimum")
-
 
 def keep_nan(site: Site) -> None:
     """Exact: the result is NaN just where an element that went into it is."""
-    if site.name in _EXTREMES:
-        left, right = site.operands
-        has_nan = left.is_nan() | right.is_nan()
-    elif [name_of(op) for op in body_ops(site.op.regions[0])[:-1]] in (["maximum"], ["minimum"]):
+    if [name_of(op) for op in body_ops(site.op.regions[0])[:-1]] in (["maximum"], ["minimum"]):
         has_nan = _sum_of_magnitudes(site).is_nan()
-    else:
-        return
-    site.map_results(lambda _, result: result.unless(has_nan, float("nan")))
+        site.map_results(lambda _, result: result.unless(has_nan, float("nan")))
 
 
 def _sum_of_magnitudes(site: Site) -> Tensor:

@@ -1,0 +1,155 @@
+"""Programs of each fault's kind, with NumPy's answers. As a script, prints the guarded failures."""
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+import safecast
+
+KINDS = {}
+
+
+def kind(name, function, *arguments, right=None):
+    """`right` defaults to the same function on NumPy's arrays."""
+    with np.errstate(all="ignore"):
+        KINDS[name] = function, arguments, function(*arguments) if right is None else right
+
+
+def pairwise_max(x):
+    return x.reshape(-1, 2).max(1)
+
+
+def add_8_bit_kinds(dtype):
+    generator, limits = np.random.default_rng(0), np.iinfo(dtype)
+    a, b = generator.integers(limits.min, limits.max, (2, 64, 128), dtype, endpoint=True)
+    other = np.uint8 if limits.min else np.int8
+    fractions = generator.integers(0, 400, (64, 128)) / 4
+    name = np.dtype(dtype).name
+    kind(f"{name} add", lambda a, b: pairwise_max(a + b), a, b)
+    kind(f"{name} chain", lambda a, b: pairwise_max(abs(-(a * b) - a)), a, b)
+    kind(f"{name} sign change", lambda a: pairwise_max(a.astype(other)), a)
+    kind(f"{name} float sum", lambda a, b: (a - b).astype(np.float32).sum(1), a, b)
+    kind(f"{name} after the reduction", lambda a, b: pairwise_max(a) * b.ravel()[:4096], a, b)
+    kind(
+        f"{name} beside the reduction", lambda a, b: pairwise_max(a) + (b + b), a, b.ravel()[:4096]
+    )
+    quotient = np.trunc(a / 7).astype(dtype)
+    kind(f"{name} divide", lambda a, b: pairwise_max(lax.div(a, b)), a, np.full_like(a, 7),
+         right=pairwise_max(quotient))  # fmt: skip
+    for source in (np.float32, ml_dtypes.bfloat16):
+        x = fractions.astype(source)
+        kind(f"{name} from {x.dtype}", lambda x: pairwise_max(x.astype(dtype)), x)
+    kind(f"{name} from a dot", lambda x: (x @ x.T / 8192).astype(dtype), np.float32(fractions // 1))
+    kind(f"{name} still saturates", lambda x: pairwise_max(x.astype(dtype)),
+         np.resize(np.float32([1e9, 1e9, -1e9, -1e9, np.nan, np.nan]), 6 * 1024),
+         right=np.resize([limits.max, limits.min, 0], 3 * 1024))  # fmt: skip
+
+
+def add_update_kinds():
+    x = np.arange(48, dtype=np.int32).reshape(8, 6)
+    shifted = np.concatenate([x[:1], x[:-1]])
+    kind("shift rows", lambda x: x.at[1:].set(x[:-1])[None], x, right=shifted[None])
+    kind("shift columns", lambda x: x.at[:, 1:].set(x[:, :-1])[..., None], x.T,
+         right=shifted.T[..., None])  # fmt: skip
+    kind("shift and add", lambda x: x.at[1:].add(x[:-1])[None], x,
+         right=np.concatenate([x[:1], x[1:] + x[:-1]])[None])  # fmt: skip
+    kind("shift after ravel", lambda x: lax.dynamic_update_slice(x.ravel(), x[:-1].ravel(), [6]), x,
+         right=shifted.ravel())  # fmt: skip
+    kind("shift of a repeated expression", lambda x: (x + 1).at[1:].set((x + 1)[:-1])[None], x,
+         right=shifted[None] + 1)  # fmt: skip
+    kind("shift by a traced start",
+         lambda x, i: lax.dynamic_update_slice(x, lax.dynamic_slice(x, (i, 0), (7, 6)), (1, 0))[None],
+         x, 0, right=shifted[None])  # fmt: skip
+    kind("reversed row", lambda x: x.at[0].set(x[0, ::-1])[None], x,
+         right=np.concatenate([x[:1, ::-1], x[1:]])[None])  # fmt: skip
+
+
+def add_nan_kinds():
+    x = np.float32([np.nan, 2])
+    kind("square at least zero", lambda x: x * x >= 0, x)
+    kind("exponential at least zero", lambda x: jnp.exp(x) >= 0, x, right=[False, True])
+    kind("zero at most a maximum", lambda x: lax.le(0.0, jnp.maximum(x, 0)), x, right=[False, True])
+    kind("scalar at least zero", lambda x: abs(x) >= 0, x[0])
+    for dtype in (np.float32, np.float16, ml_dtypes.bfloat16):
+        grid = np.ones((64, 128), dtype)
+        grid[3, 5], grid[4, 6], grid[4, 7] = np.nan, np.inf, -np.inf
+        wide = grid.astype(np.float32)
+        kind(f"{grid.dtype} max keeps NaN", lambda x: x.max(1), grid, right=wide.max(1))
+        kind(f"{grid.dtype} min keeps NaN", lambda x: x.min(0), grid, right=wide.min(0))
+    kind("pooling keeps NaN", lambda x: lax.reduce_window(x, -np.inf, lax.max, (2, 2), (2, 2), "VALID"),
+         wide, right=wide.reshape(32, 2, 64, 2).max((1, 3)))  # fmt: skip
+    kind(
+        "relu keeps NaN", lambda x: jnp.maximum(x, 0).sum(1), wide, right=np.maximum(wide, 0).sum(1)
+    )
+
+
+def add_indexing_kinds():
+    x, window = np.arange(400, dtype=np.int32), lax.dynamic_slice
+
+    def nested(x, i, j):
+        return window(window(x, [i], [150]), [j], [2])
+
+    kind("outer start past the end", nested, x, 0, 300, right=[148, 149])
+    kind("inner start past the end", nested, x, 390, 0, right=[250, 251])
+    kind("narrow starts", nested, x, np.uint8(200), np.uint8(100), right=[300, 301])
+    kind("nested gathers", jax.vmap(nested, (None, 0, 0)), x, np.array([0]), np.array([300]),
+         right=[[148, 149]])  # fmt: skip
+    kind("slice of a roll", lambda x, i, j: window(jnp.roll(x, i), [j], [2]), x, 4, 999,
+         right=[394, 395])  # fmt: skip
+    kind("constant unsigned index", lambda x: x[jnp.uint8(200)], x, right=200)
+    kind("two gather components", lambda x, i: window(x, i, (3, 2)).at[i[0], i[1]].get(mode="clip"),
+         x.reshape(20, 20), np.array([30, 4]), right=19 * 20 + 5)  # fmt: skip
+
+
+def add_loop_kinds():
+    def trips(start, goes_on, step):
+        def count(n):
+            return lax.while_loop(
+                lambda s: goes_on(s[0]), lambda s: (step(s[0]), s[1] + 1), (start, n)
+            )[1]
+
+        return count
+
+    kind("step past the bound", trips(0, lambda i: i < 1, lambda i: i + 1 + 1), 0, right=1)
+    kind("empty inclusive loop", trips(4, lambda i: i <= 3, lambda i: i + 2), 0, right=0)
+    kind(
+        "int8 counter wraps", trips(np.int8(100), lambda i: i < 120, lambda i: i + 100), 0, right=13
+    )
+
+
+def add_convolution_kinds():
+    x, kernel = np.arange(64, dtype=np.float32).reshape(1, 2, 4, 8), np.eye(8, dtype=np.float32)
+
+    def convolve(padding, dilation=1):
+        order = ("NHWC", "HWIO", "NHWC")
+        return lambda x: lax.conv_general_dilated(
+            x, kernel[None, None], (1, 1), [(0, 0), padding], (1, dilation), None, order
+        )
+
+    zero = np.zeros((1, 2, 1, 8))
+    kind("crop low, pad high", convolve((-1, 1)), x, right=np.concatenate([x[:, :, 1:], zero], 2))
+    kind("crop past the input", convolve((-5, 3)), x, right=np.zeros((1, 2, 2, 8)))
+    kind("crop of a dilated input", convolve((-5, 1), 2), x,
+         right=np.concatenate([zero, x[:, :, 3:], zero], 2))  # fmt: skip
+
+
+add_8_bit_kinds(np.int8)
+add_8_bit_kinds(np.uint8)
+add_update_kinds()
+add_nan_kinds()
+add_indexing_kinds()
+add_loop_kinds()
+add_convolution_kinds()
+
+
+def is_right(name):
+    function, arguments, right = KINDS[name]
+    got = np.asarray(jax.jit(function)(*arguments)).astype(np.float64)
+    return np.array_equal(got, np.asarray(right).astype(np.float64), equal_nan=True)
+
+
+if __name__ == "__main__":
+    safecast.install()
+    print([name for name in KINDS if not is_right(name)])

@@ -1,0 +1,193 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from jax import lax
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+
+import safecast
+from safecast import table
+from safecast.frameworks import vocabularies
+from safecast.frameworks.jax import probe
+from safecast.frameworks.jax.matcher import Matcher
+from safecast.frameworks.jax.remedies import REWRITES
+from safecast.frameworks.jax.rewrite import rewrite
+from safecast.frameworks.jax.traits import _DERIVED
+from tests.jax import kinds
+from tools import matrix
+
+RULES = matrix.RULES
+ALL_RULES = Matcher(RULES.values())
+REWRITING = [name for name, rule in RULES.items() if rule.remedy.name in REWRITES]
+
+
+def cure(module):
+    return rewrite(module, ALL_RULES, [rule for _, rule in ALL_RULES.find(module)])[0]
+
+
+def test_every_probe_passes_guarded_and_each_active_rule_is_needed(python):
+    done = python("-m", "safecast", "check", "--json", *RULES, SAFECAST_EXACT="1")
+    assert done.returncode == 0, done.stderr
+    safecast.install(exact=True)
+    active = {s.id for s in safecast.status() if s.state == "active" and s.id in RULES}
+    verdicts = json.loads(done.stdout)["rules"]
+    mitigated = {verdict["id"] for verdict in verdicts if verdict["verdict"] == "mitigated"}
+    # Whether these two round twice depends on the CPU's convert instructions.
+    assert mitigated ^ active <= {
+        "float64-to-float16-rounds-twice",
+        "float64-to-bfloat16-rounds-twice",
+    }
+
+
+def test_each_faults_whole_kind_is_cured():
+    assert not all(map(kinds.is_right, kinds.KINDS))
+    safecast.install()
+    assert [name for name in kinds.KINDS if not kinds.is_right(name)] == []
+
+
+def test_all_rewrites_at_once_keep_the_answers():
+    safecast.install(force=REWRITING)
+    assert [name for name in kinds.KINDS if not kinds.is_right(name)] == []
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_rule_matches_its_own_probes(name):
+    with mlir.make_ir_context():
+        for each in RULES[name].probes:
+            assert Matcher([RULES[name]]).find(ir.Module.parse(each["program"]))
+
+
+def test_guarding_twice_equals_guarding_once():
+    modules = [
+        jax.jit(f).lower(*arguments).compiler_ir() for f, arguments, _ in kinds.KINDS.values()
+    ]
+    with mlir.make_ir_context():
+        modules += [ir.Module.parse(p["program"]) for rule in RULES.values() for p in rule.probes]
+    for module in modules:
+        once = cure(module)
+        assert str(cure(once)) == str(once)
+
+
+def nearest_bfloat16(n):
+    """Of an integer, with ties to even, in integer arithmetic."""
+    unit = 2 ** max(abs(n).bit_length() - 8, 0)
+    quotient, rest = divmod(n, unit)
+    return (quotient + (2 * rest > unit or (2 * rest == unit and quotient % 2))) * unit
+
+
+@pytest.mark.parametrize("rule", ["sve-bf16-convert", "apple-vm-bf16-convert"])
+@pytest.mark.parametrize("dtype", [np.int16, np.int32, np.uint32, np.int64, np.uint64])
+def test_integers_round_once_on_the_way_to_bfloat16(x64, rule, dtype):
+    limits = np.iinfo(dtype)
+    ties = [
+        sign * odd << shift for sign in (1, -1) for odd in (257, 259, 511) for shift in range(56)
+    ]
+    numbers = [n + nudge for n in ties for nudge in (-1, 0, 1)] + [limits.min, limits.max, 0]
+    numbers = [n for n in numbers if limits.min <= n <= limits.max]
+    safecast.install(force=rule)
+    got = jnp.asarray(np.array(numbers, dtype)).astype(jnp.bfloat16)
+    assert [int(x) for x in np.asarray(got).astype(float)] == list(map(nearest_bfloat16, numbers))
+
+
+def test_bfloat16_by_bits_rounds_every_tie_and_special_value():
+    upper = np.arange(2**16, dtype=np.uint32)[:, None] << 16
+    x = (upper | np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])).view(np.float32)
+    safecast.install(force="sve-bf16-arithmetic")
+    got = np.asarray(jnp.asarray(x).astype(jnp.bfloat16))
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(got.astype("f4"), x.astype(ml_dtypes.bfloat16).astype("f4"))
+
+
+def test_bfloat16_by_bits_handles_ops_with_regions():
+    def program(x):
+        pooled = lax.reduce_window(x, -jnp.inf, lax.max, (2,), (2,), "VALID")
+        return jnp.sort(x).at[jnp.argmax(x)].add(pooled[1]) + jnp.cumsum(x) * jnp.arange(
+            4, dtype=x.dtype
+        )
+
+    safecast.install(force="sve-bf16-arithmetic")
+    assert jax.jit(program)(jnp.array([3, 1, 4, 2], jnp.bfloat16)).tolist() == [1, 6, 23, 34]
+
+
+@pytest.mark.parametrize("name", ["e4m3fnuz", "e4m3b11fnuz", "e5m2fnuz", "e8m0fnu"])
+def test_next_after_is_the_neighbour_for_every_pair(name):
+    values = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, f"float8_{name}"))
+    numbers = values.astype(np.float64)
+    ladder = np.sort(numbers[~np.isnan(numbers)])
+    start, goal = np.meshgrid(numbers, numbers)
+    rung = np.searchsorted(ladder, start) + np.nan_to_num(np.sign(goal - start)).astype(int)
+    right = np.where(np.isnan(start + goal), np.nan, ladder[rung.clip(0, 254)])
+    safecast.install()
+    got = lax.nextafter(*np.meshgrid(values, values))
+    np.testing.assert_array_equal(np.asarray(got).astype(np.float64), right)
+
+
+def row_by_row(x):
+    return lax.fori_loop(1, len(x), lambda i, x: x.at[i].set(x[i - 1] * 2), x)[None]
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (row_by_row, np.ones((8, 8))),
+        (lambda x: x.at[1:].set(jnp.ones(7))[None], np.ones(8)),
+        (lambda x: (x + x).max(), np.ones(4095, np.int8)),
+        (lambda x: x + x, np.ones(4096, np.int8)),
+        (lambda x: x >= 0, np.ones(8)),
+        (lambda x: x / 3, np.ones(8)),
+    ],
+    ids=["whole rows", "foreign update", "short", "no reduction", "plain compare", "plain divide"],
+)
+def test_a_near_miss_fires_no_rule(function, x):
+    safecast.install()
+    jax.jit(function)(x)
+    assert [status.id for status in safecast.status() if status.fired] == []
+
+
+def test_the_vocabulary_names_what_is_built_and_the_docs_describe_it():
+    vocabulary = vocabularies()["jax"]
+    whole_program = {"refuse", "compile-options", "disable-passes"}
+    assert vocabulary.remedies.keys() == REWRITES.keys() | whole_program
+    assert _DERIVED.keys() <= vocabulary.attrs
+    manual = (matrix.PAGE.parent / "rules.md").read_text()
+    assert [word for word in [*vocabulary.remedies, *_DERIVED] if f"`{word}`" not in manual] == []
+
+
+def test_a_malformed_probe_is_the_rules_mistake_and_no_fault():
+    with pytest.raises(safecast.SafecastError, match="not a StableHLO program"):
+        probe.signature("func.func @other() { return }")
+
+
+def test_the_bounds_and_the_docs_agree_with_the_recorded_matrix():
+    record = json.loads(matrix.RECORD.read_text())
+    assert matrix.disagreements(record) == []
+    assert matrix.page(record) == matrix.PAGE.read_text()
+    cured = {
+        name for cpu in record.values() for name, marks in cpu["rules"].items() if "C" in marks
+    }
+    assert RULES.keys() - cured == {"apple-vm-bf16-convert"}  # see test_other_hosts.py
+
+
+@pytest.mark.parametrize(
+    ("rule", "mark", "complaint"),
+    [
+        ("sve-bf16-convert", "C", "present, but the rule is inactive"),
+        ("fnuz-next-after-zero", ".", "absent, but the rule is active"),
+        ("fnuz-next-after-zero", "U", "not cured"),
+    ],
+)
+def test_the_matrix_objects_in_either_direction(rule, mark, complaint):
+    (problem,) = matrix.disagreements(
+        {"cpu": {"arch": "x86_64", "features": "", "rules": {rule: mark}}}
+    )
+    assert complaint in problem
+
+
+def test_a_newer_jaxlib_keeps_the_open_rules():
+    facts = table.Facts("99.0.0", "x86_64", "linux", frozenset())
+    assert table.why_unaffected(RULES["update-overwrites-its-source"], facts) is None
+    assert table.why_unaffected(RULES["nested-slices-unclamped"], facts)

@@ -1,0 +1,140 @@
+import json
+import signal
+
+import pytest
+
+from safecast.cli import main
+from tools.lab import CHECKOUT
+
+RULE = "update-overwrites-its-source"
+STORED = CHECKOUT / "tests" / "data" / "format_1.toml"
+EXAMPLES = CHECKOUT / "examples"
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        code = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        return code, json.loads(out) if "--json" in arguments else out + err
+
+    return run
+
+
+def test_doctor_gives_each_rules_state_and_reason(cli):
+    code, report = cli("doctor", "--json")
+    rules = {rule["id"]: rule for rule in report["rules"]}
+    assert (code, report["format"], rules[RULE]["state"]) == (0, 1, "active")
+    assert "SAFECAST_EXACT=1" in rules["float64-to-bfloat16-rounds-twice"]["reason"]
+    assert f"table     {report['table']}" in cli("doctor")[1]
+
+
+@pytest.mark.parametrize(
+    ("version", "words"), [("99.0", "UNMEASURED"), ("0.10.2", "needless from 0.1")]
+)
+def test_doctor_speaks_of_other_releases(cli, monkeypatch, version, words):
+    monkeypatch.setattr("jaxlib.version.__version__", version)
+    assert words in cli("doctor")[1]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["doctor"], ["rules", "list"], ["rules", "show", "stored-rule"], ["advise", "jaxlib==0.7.0"]],
+)
+def test_a_rule_known_only_from_a_report_is_labelled(cli, monkeypatch, command):
+    monkeypatch.setenv("SAFECAST_RULES", str(STORED))
+    assert "reported only" in cli(*command)[1]
+
+
+@pytest.mark.parametrize(
+    ("rule", "disabled", "code", "verdict"),
+    [
+        (RULE, "", 0, "mitigated"),
+        (RULE, RULE, 1, "vulnerable"),
+        ("sort-of-many-operands", "", 0, "unaffected"),
+    ],
+)
+def test_check_gives_a_verdict_and_fails_on_an_open_fault(
+    cli, monkeypatch, rule, disabled, code, verdict
+):
+    monkeypatch.setenv("SAFECAST_DISABLE", disabled)
+    exit_code, output = cli("check", rule)
+    assert exit_code == code
+    assert f"[1/1] {rule}: {verdict}" in output
+
+
+@pytest.mark.parametrize(("exact", "code"), [("", 0), ("1", 1)])
+def test_an_open_last_bit_fault_fails_check_only_if_exactness_is_asked(
+    cli, monkeypatch, exact, code
+):
+    rule = "divide-by-constant-rounds-twice"
+    monkeypatch.setenv("SAFECAST_EXACT", exact)
+    monkeypatch.setenv("SAFECAST_DISABLE", rule)
+    assert cli("check", rule)[0] == code
+
+
+def test_run_guards_a_module_and_keeps_its_arguments_and_exit_code(python, write):
+    write(
+        "program.py",
+        """
+        import sys, jax
+        print(__name__, sys.argv[1:], jax.jit(lambda x: abs(x) >= 0)(float("nan")))
+        sys.exit(7)
+        """,
+    )
+    done = python("-m", "safecast", "run", "-m", "program", "--json", "a b")
+    assert (done.returncode, done.stdout) == (7, "__main__ ['--json', 'a b'] False\n")
+    done = python("-m", "safecast", "run", "--ignore-table", "program.py", "-m", "--", "x")
+    assert done.stdout == "__main__ ['-m', '--', 'x'] True\n"
+
+
+def test_run_dies_as_the_program_does(python, write):
+    script = write("dies.py", "import signal; signal.raise_signal(signal.SIGTERM)")
+    assert python("-m", "safecast", "run", script).returncode == -signal.SIGTERM
+
+
+def test_advise_lists_the_faults_of_a_release_on_a_named_cpu(cli):
+    def faults(cpu):
+        report = cli("advise", "jaxlib==0.5.0", "--cpu", cpu, "--json")[1]
+        return {fault["id"]: fault["newer_without"] for fault in report["faults"]}
+
+    assert faults("Neoverse-V2")["sve-bf16-convert"] == "0.6.0"
+    assert faults("neoverse_v2")[RULE] is None
+    assert "sve-bf16-convert" not in faults("neoverse-n1")
+
+
+@pytest.mark.parametrize(
+    ("command", "complaint"),
+    [
+        (["advise", "jaxlib"], "write it like jaxlib==0.5.0"),
+        (["advise", "jaxlb==0.5.0"], "the nearest valid one is 'jaxlib'"),
+        (["advise", "jax==0.5.0", "--cpu", "neovers-v2"], "the nearest valid one is 'neoverse_v2'"),
+        (["check", "sve-bf16"], "the nearest valid one is 'sve-bf16-convert'"),
+        (["rules", "lint", __file__], "test_cli.py: not valid TOML"),
+        (["run", "missing.py"], "missing.py: no such file"),
+        (["run"], "name a script"),
+    ],
+)
+def test_a_bad_request_is_named(cli, command, complaint):
+    code, output = cli(*command)
+    assert code == 2
+    assert complaint in output
+
+
+def test_the_first_example_shows_a_fault_and_its_cure(python):
+    output = python(EXAMPLES / "jax_shifted_update.py").stdout
+    assert output == "unguarded: [[1 1 1 1]]\nguarded:   [[1 1 2 3]]\n"
+
+
+def test_the_quantised_example_is_right_only_when_guarded(python):
+    script = EXAMPLES / "jax_int8_model.py"
+    assert int(python(script).stdout.split()[0]) > 0
+    assert python("-m", "safecast", "run", script).stdout.startswith("0 of 256")
+
+
+def test_the_example_rule_and_the_manuals_rule_cure_their_faults(cli, monkeypatch, write):
+    manual = (CHECKOUT / "docs" / "rules.md").read_text()
+    path = write("manual.toml", manual.split("```toml")[1].split("```")[0])
+    monkeypatch.setenv("SAFECAST_RULES", f"{EXAMPLES / 'custom_rule.toml'}:{path}")
+    monkeypatch.setenv("SAFECAST_IGNORE_TABLE", "1")
+    assert "0 unaffected, 2 mitigated, 0 vulnerable" in cli("check")[1]
