@@ -62,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
             "last_run": verify.describe(diagnosis.last_run),
         })  # fmt: skip
     else:
+        if session.stopped_by:
+            print(f"Stopped early ({session.stopped_by}).")
         _print(diagnosis, files, args.keep_data)
     if session.stopped_by == "interrupt":
         return verify.INTERRUPTED
@@ -114,5 +116,5 @@ def _conclusion(diagnosis: Diagnosis) -> str:
         "known": "The table has this fault already, so no rule was written for it.",
         "cured": "Cured.",
         "no remedy": "No remedy works on this fault, so no rule was written for it.",
-        "unfinished": f"Stopped before the end. The program {ending or 'was still running'}.",
+        "unfinished": f"The search is unfinished. The program {ending or 'was still running'}.",
     }[diagnosis.verdict]

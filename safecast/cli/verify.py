@@ -132,13 +132,15 @@ def describe_finding(finding: Finding) -> dict[str, Any]:
         "program": finding.program,
         "call": finding.call,
         "ops": finding.ops,
-        "replays": finding.replays,
+        "seen_in": finding.seen_in,
         "judges": finding.opinions,
     }
 
 
 def print_finding(finding: Finding) -> None:
-    first, *others = finding.lines or ["unknown line"]
+    first, *others = [line.removeprefix(os.getcwd() + os.sep) for line in finding.lines] or [
+        "unknown line"
+    ]
     when = f"call {finding.call} of" if finding.call else "compiling"
     print(f"{first}: {finding.fault.failure.kind} in {when} {finding.program}")
     print(f"  ops: {_some(finding.ops, 8)}")
@@ -147,6 +149,8 @@ def print_finding(finding: Finding) -> None:
     print(f"  {finding.fault.failure.detail}")
     for judge, opinion in finding.opinions.items():
         print(f"  {judge}: {opinion}")
+    if finding.seen_in == "piece":
+        print("  seen in a piece of the program, compiled alone; the whole has no useful bound")
     if not finding.replays:
         print("  a replay in another process is right, so the ops at fault are not known")
 

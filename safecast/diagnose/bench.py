@@ -25,7 +25,7 @@ from safecast.diagnose.program import Block, Case, Op, Value, lone
 from safecast.diagnose.sandbox import Sandbox
 
 JUDGE_SECONDS = 60.0
-_LOOP_SECONDS = 3.0
+_LOOP_SECONDS = 1.5
 _PATIENCE = 10.0
 _MOST_INTERPRETED_ELEMENTS = 100_000
 _UNOPTIMISED = (
@@ -39,6 +39,10 @@ _PURE_CALLS = ("lapack_", "mhlo.", "ducc_", "dynamic_ducc_", "blas_", "ApproxTop
 
 class OutOfTime(Exception):
     """The command's time budget is spent."""
+
+
+class Inconclusive(Exception):
+    """A case is neither right nor wrong. The message says why, for the user."""
 
 
 class Budget:
@@ -78,6 +82,11 @@ class Judgement:
     expected: list[Bounded]
     kept: dict[Value, Array]
     unjudged: dict[Op, str]
+    seconds: float
+
+    @property
+    def may_be_endless(self) -> bool:
+        return any(op.name == "while" for op in self.unjudged)
 
 
 def can_replay(op: Op) -> bool:
@@ -151,15 +160,17 @@ class Bench:
         return self.lab.call(self.flags, function, *args, timeout=timeout)
 
     def judge(self, case: Case, keep: Collection[Value] = ()) -> Judgement:
-        """Raises TooSlow."""
-        evaluator = Evaluator(
-            self._run_alone, min(JUDGE_SECONDS, self.lab.budget.left()), _LOOP_SECONDS
-        )
+        """Raises Inconclusive."""
+        started, seconds = time.monotonic(), min(JUDGE_SECONDS, self.lab.budget.left())
+        evaluator = Evaluator(self._run_alone, seconds, _LOOP_SECONDS)
         try:
-            return Judgement(evaluator.run(case, keep), evaluator.kept, evaluator.unjudged)
+            expected = evaluator.run(case, keep)
         except TooSlow:
             self.lab.budget.left()
-            raise
+            raise Inconclusive(f"too large: not evaluated in {JUDGE_SECONDS:.0f} s") from None
+        except MemoryError:
+            raise Inconclusive("too large: out of memory") from None
+        return Judgement(expected, evaluator.kept, evaluator.unjudged, time.monotonic() - started)
 
     def values(self, case: Case) -> dict[Value, Array]:
         """Of the inputs and of all that the top level computes."""
@@ -173,32 +184,26 @@ class Bench:
         return outputs
 
     def test(self, case: Case, judgement: Judgement | None = None) -> Failure | None:
-        """How the compiler fails on the case. None too if the case is no valid program."""
-        build = (case.program.text(), self.settings, self.options)
+        """How the compiler fails on the case, or None if it is right. Raises Inconclusive."""
+        build, patience = (case.program.text(), self.settings, self.options), _PATIENCE
         try:
             self.call("build", *build, timeout=self.compile_seconds)
-            started = time.monotonic()
             judgement = judgement or self.judge(case)
-            if any(op.name == "while" for op in judgement.unjudged):
-                return None  # it may well be endless
-            patience = min(_PATIENCE, self.lab.hang_after) + 10 * (time.monotonic() - started)
+            if not judgement.may_be_endless:
+                patience += 10 * judgement.seconds
             outputs = self.call("execute", *build, case.inputs, timeout=patience)
-        except TooSlow:
-            return None
         except Raised as error:
+            message = str(error).partition(": ")[2].strip().partition("\n")[0][:300]
             if error.type_name == SafecastError.__name__:
-                return None
-            return Failure("error", str(error).partition(": ")[2].strip().partition("\n")[0][:300])
+                raise Inconclusive(f"could not be replayed ({message})") from None
+            return Failure("error", message)
         except Died as death:
             return Failure("crash", describe_death(death.returncode, death.output))
         except Hung as hang:
+            if judgement and judgement.may_be_endless:
+                raise Inconclusive("a loop that may be endless") from None
             return Failure("hang", str(hang))
         return compare(judgement.expected, outputs)
-
-    def is_valid(self, program: Block) -> bool:
-        with contextlib.suppress(CallFailed):
-            return bool(self.call("pretty", program.text()))
-        return False
 
     def interpreted(self, case: Case) -> list[Array] | None:
         """By the StableHLO reference interpreter, if it is quick enough and knows the ops."""

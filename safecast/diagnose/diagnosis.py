@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from pathlib import Path
 from safecast._errors import SafecastError
 from safecast._guard import decide, load_table
 from safecast.diagnose import cures, documents
-from safecast.diagnose.bench import Bench, Budget, Fault
+from safecast.diagnose.bench import Bench, Budget, Fault, Inconclusive
 from safecast.diagnose.exhibit import Exhibit
 from safecast.diagnose.launch import Launch
 from safecast.diagnose.rule_file import Draft, host_facts, rule_file
@@ -109,7 +110,7 @@ class Doctor:
             run = rerun
         if run.refusals:
             return "known"
-        if _returncode(run) is None:
+        if _returncode(run) is None or run.is_failure_unexplained:
             return "unfinished"
         return "own bug" if _returncode(run) else "cured"
 
@@ -153,7 +154,7 @@ class Doctor:
                     fault.known_as = name
                     fault.advice = {
                         "active": "safecast.install() or safecast run cures it.",
-                        "inactive": f"It is off here ({reason}); SAFECAST_FORCE={name} turns it on.",
+                        "inactive": f"It is off ({reason}); SAFECAST_FORCE={name} turns it on.",
                     }.get(state, f"That rule is {reason}.")
                     return True
         return False
@@ -223,7 +224,9 @@ def _returncode(run: Verification) -> int | None:
 
 
 def _is_cured(bench: Bench, fault: Fault) -> bool:
-    return bench.test(fault.case) is None
+    with contextlib.suppress(Inconclusive):
+        return bench.test(fault.case) is None
+    return False
 
 
 def _is_same(new: Finding, old: Finding) -> bool:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from safecast.diagnose.bench import Bench, Fault
+from safecast.diagnose.examiner import second_opinions
 from safecast.diagnose.judge import Bounded
 from safecast.diagnose.literals import Array, period
 from safecast.diagnose.shrink_data import holds_users_data
-from safecast.diagnose.verification import second_opinions
 
 _VERBS = {
     "wrong result": "gives a wrong result",

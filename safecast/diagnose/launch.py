@@ -42,7 +42,7 @@ class Ending:
     def __str__(self) -> str:
         if self.returncode is None:
             return (
-                "was stopped in a hang"
+                "was stopped, as one compile or call outlasted --hang-after"
                 if self.unfinished
                 else "was stopped at its share of the time budget"
             )

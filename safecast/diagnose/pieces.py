@@ -7,7 +7,7 @@ takes the values at its cuts as exact inputs.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -64,7 +64,9 @@ def cuts(program: Block) -> set[Value]:
     return found
 
 
-def pieces(case: Case, wanted: Iterable[Value], values: Mapping[Value, Array]) -> Iterator[Case]:
+def pieces(
+    case: Case, wanted: Iterable[Value], values: Mapping[Value, Array], without: Collection[Op] = ()
+) -> Iterator[Case]:
     """Between them they compute all that `wanted` needs. `values` holds those at the cuts."""
     program = Block(case.program.params, case.program.ops, tuple(wanted)).pruned()
     made = [result for op in program.ops for result in op.results]
@@ -73,7 +75,7 @@ def pieces(case: Case, wanted: Iterable[Value], values: Mapping[Value, Array]) -
     ops = [
         op.with_inputs(lambda value: stand_ins.get(value, value))
         for op in program.ops
-        if can_replay(op) and is_known(op)
+        if can_replay(op) and is_known(op) and not (op in without and op.name == "while")
     ]
     ends = {*stand_ins, *program.results}
     group: list[Value] = []

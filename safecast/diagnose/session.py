@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from safecast.diagnose.bench import Budget, Lab, OutOfTime
+from safecast.conformance.workers import CallFailed
+from safecast.diagnose.bench import Budget, Inconclusive, Lab, OutOfTime
 from safecast.diagnose.journal import Journal
 from safecast.diagnose.launch import Launch, run_recorded
 from safecast.diagnose.verification import Verification, Verifier
@@ -37,13 +38,15 @@ class Session:
 
     @contextlib.contextmanager
     def until_stopped(self) -> Iterator[None]:
-        """Ends the block quietly at Ctrl-C or at the end of the budget."""
+        """Ends the block quietly at Ctrl-C, when time is up, or if a step is impossible."""
         try:
             yield
         except KeyboardInterrupt:
             self.stopped_by = "interrupt"
         except OutOfTime:
             self.stopped_by = "budget"
+        except (CallFailed, Inconclusive) as failure:
+            self.stopped_by = str(failure)
 
 
 @contextlib.contextmanager

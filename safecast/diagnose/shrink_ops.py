@@ -8,14 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from safecast.diagnose.bench import Bench, Fault
-from safecast.diagnose.judge import TooSlow
+from safecast.diagnose.bench import Bench, Failure, Fault, Inconclusive
 from safecast.diagnose.literals import Array, numpy_dtype
 from safecast.diagnose.pieces import inside
 from safecast.diagnose.program import CONTROL_FLOW, Block, Case, Op, Value, constant
 
 _MOST_TURNS = 64
-_FEW_OPS = 40
+FEW_OPS = 40
 
 
 class Shrinker:
@@ -34,13 +33,21 @@ class Shrinker:
         if key in self._tried or not case.program.results:
             return False
         self._tried.add(key)
-        failure = self.bench.test(case)
+        failure = self._test(case)
         if failure is None or not failure.resembles(self.best.failure):
             return False
         if case.program.op_count() < self.case.program.op_count():
             self._progress(f"  shrunk to {case.program.op_count()} ops")
         self.best = Fault(case, failure)
         return True
+
+    def _test(self, case: Case) -> Failure | None:
+        with contextlib.suppress(Inconclusive):
+            if self.best.failure.kind != "wrong result" or not _has_loop(case.program):
+                return self.bench.test(case)
+            judgement = self.bench.judge(case)  # an edit may have made a loop endless
+            return None if judgement.may_be_endless else self.bench.test(case, judgement)
+        return None
 
     def attempt_program(self, program: Block) -> bool:
         forms = [program.pruned(deep=True), *([program] if _dead_ops(self.case.program) else [])]
@@ -54,19 +61,23 @@ class Shrinker:
         return self.best is not before
 
 
+def _has_loop(program: Block) -> bool:
+    return any(op.name == "while" for op in program.walk())
+
+
 def _fingerprint(case: Case) -> int:
     return hash((case.program.text(), *(hash(array.tobytes()) for array in case.inputs)))
 
 
 def shrink_ops(shrinker: Shrinker) -> None:
-    with contextlib.suppress(TooSlow):
+    with contextlib.suppress(Inconclusive):
         while True:
             shrinker.repeat(_less_dead_code)
             _keep_one_wrong_result(shrinker)
             _drop_runs_of_ops(shrinker)
             if _enter_regions(shrinker) or shrinker.repeat(_simpler_loops):
                 continue
-            if shrinker.case.program.op_count() > _FEW_OPS:
+            if shrinker.case.program.op_count() > FEW_OPS:
                 return
             if not (shrinker.repeat(_bypasses) | _fold_constants(shrinker)):
                 shrinker.repeat(_fewer_results)

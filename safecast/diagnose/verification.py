@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from safecast._errors import KnownFaultError
 from safecast._settings import Settings
 from safecast.conformance.workers import CallFailed
-from safecast.diagnose import pieces
-from safecast.diagnose.bench import Bench, Fault, Judgement, Lab, compare
+from safecast.diagnose.bench import Bench, Fault, Inconclusive, Lab
+from safecast.diagnose.examiner import (
+    INTERPRETER,
+    SIDES_WITH_COMPILER,
+    Examiner,
+    Sighting,
+    second_opinions,
+)
 from safecast.diagnose.journal import COMPILING, Compiled, Journal
-from safecast.diagnose.judge import TooSlow
 from safecast.diagnose.launch import Ending
 from safecast.diagnose.literals import Array, numpy_dtype, type_of_array
-from safecast.diagnose.program import CONTROL_FLOW, Block, Case, Value
-from safecast.diagnose.shrink_ops import Shrinker, shrink_ops
+from safecast.diagnose.program import Block, Case
+from safecast.diagnose.shrink_ops import FEW_OPS, Shrinker, shrink_ops
 
 MAX_TENSOR_ELEMENTS = 2**25
-# A result counts as judged if no more than this share of its elements have a useless bound.
-_LOOSE_SHARE = 0.1
 
 
 @dataclass
@@ -34,10 +36,14 @@ class Finding:
     found: Fault
     """The whole program, or the piece of it, that failed."""
     shrinker: Shrinker
-    replays: bool = True
-    """False if only the user's own process got it wrong."""
+    seen_in: str = "replay"
+    """As for a `Sighting`."""
     opinions: dict[str, str] = field(default_factory=dict)
     """What each further judge says of the smallest failing program."""
+
+    @property
+    def replays(self) -> bool:
+        return self.seen_in != "run"
 
     @property
     def fault(self) -> Fault:
@@ -69,6 +75,8 @@ class Verification:
     refusals: list[str] = field(default_factory=list)
     calls_to_record: list[int] = field(default_factory=list)
     """Calls that failed, and were not in the sample."""
+    is_failure_unexplained: bool = False
+    """A compile or call failed, and could not be examined."""
 
 
 class Verifier:
@@ -98,9 +106,7 @@ class Verifier:
                 self._leave(key, "stopped before the end")
 
     def _failed_calls(self, ending: Ending) -> dict[str, tuple[int, str]]:
-        failed = {
-            busy.key: (busy.call, f"the program {ending} there") for busy in ending.unfinished
-        }
+        failed = {busy.key: (busy.call, "the program ended there") for busy in ending.unfinished}
         for key, call in self._journal.entries("error"):
             kind, message = self._journal.read(key, call, "error") or ("", "")
             if kind == KnownFaultError.__name__:
@@ -120,158 +126,78 @@ class Verifier:
 
     def _judge_program(self, key: str, calls: list[int], failed: tuple[int, str] | None) -> None:
         compiled = self._compiled(key)
-        assert compiled is not None
-        if not (calls or failed):
+        if not (compiled and (calls or failed)):
             return
         bench = Bench.like(compiled, self._lab, self._settings)
-        examiner = _Examiner(bench, lambda reason: self._leave(key, reason))
+        examiner = Examiner(bench, lambda reason: self._leave(key, reason))
         try:
-            program = bench.call("read", compiled.bytecode, compiled.line)
-            for call, fault, replays in self._faults(key, examiner, program, calls, failed):
-                shrinker = Shrinker(bench, fault, self._progress)
-                self._confirm(
-                    key, Finding(compiled.name, call, compiled.line, fault, shrinker, replays)
-                )
+            program = _read(bench, compiled)
+            if failed and (sighting := self._replay_failure(key, examiner, program, *failed)):
+                self._confirm(key, self._finding(bench, compiled, failed[0], sighting))
                 return
-        except TooSlow:
-            self._leave(key, "too large: too slow to evaluate")
-        except CallFailed as failure:
-            self._leave(key, f"could not be read ({str(failure).splitlines()[0][:80]})")
-        except MemoryError:
-            self._leave(key, "too large: out of memory")
+            for call in calls:
+                if not failed or call != failed[0]:
+                    case = _case(program, self._journal.read(key, call, "inputs") or [])
+                    sighting = examiner.examine(case, self._journal.read(key, call, "outputs"))
+                    self.result.calls_judged += 1
+                    if sighting:
+                        self._confirm(key, self._finding(bench, compiled, call, sighting))
+                        return
+        except Inconclusive as reason:
+            self._leave(key, str(reason))
+            self.result.is_failure_unexplained |= failed is not None
 
-    def _faults(
-        self,
-        key: str,
-        examiner: _Examiner,
-        program: Block,
-        calls: list[int],
-        failed: tuple[int, str] | None,
-    ) -> Iterator[tuple[int, Fault, bool]]:
-        def case_of(inputs: Sequence[Array]) -> Case | None:
-            if [type_of_array(array) for array in inputs] == [p.type for p in program.params]:
-                return Case(program, tuple(inputs))
-            self._leave(key, "its inputs do not fit its parameters, as under pmap")
+    def _replay_failure(
+        self, key: str, examiner: Examiner, program: Block, call: int, what: str
+    ) -> Sighting | None:
+        inputs = self._journal.read(key, call, "inputs")
+        if inputs is None and call != COMPILING:
+            self.result.calls_to_record.append(call)
+            self._leave(key, f"{what}, in call {call}, which --call {call} would record")
             return None
-
-        if any(r.type.size > MAX_TENSOR_ELEMENTS for op in program.walk() for r in op.results):
-            self._leave(key, f"too large: a tensor of over {MAX_TENSOR_ELEMENTS} elements")
-            return
-        if failed:
-            call, what = failed
-            ones = [np.ones(p.type.shape, numpy_dtype(p.type.dtype)) for p in program.params]
-            inputs = self._journal.read(key, call, "inputs")
-            if (case := case_of(inputs or ones)) and (fault := examiner.replay(case)):
-                yield call, fault, True
-            if inputs is None and call != COMPILING:
-                self.result.calls_to_record.append(call)
-                what += f", in call {call}, which --call {call} would record"
+        ones = [
+            np.ones(param.type.shape, numpy_dtype(param.type.dtype)) for param in program.params
+        ]
+        sighting = examiner.replay(_case(program, inputs or ones))
+        if not sighting:
             self._leave(key, f"{what}, but a replay shows no fault of the compiler")
-            calls = [other for other in calls if other != call]
-        for call in reversed(calls):
-            if case := case_of(self._journal.read(key, call, "inputs") or []):
-                outputs = self._journal.read(key, call, "outputs")
-                found = examiner.examine(case, outputs, in_pieces=call == calls[-1])
-                self.result.calls_judged += 1
-                if found:
-                    yield call, *found
+        return sighting
+
+    def _finding(self, bench: Bench, compiled: Compiled, call: int, sighting: Sighting) -> Finding:
+        shrinker = Shrinker(bench, sighting.fault, self._progress)
+        return Finding(
+            compiled.name, call, compiled.line, sighting.fault, shrinker, sighting.seen_in
+        )
 
     def _confirm(self, key: str, finding: Finding) -> None:
         self.result.findings.append(finding)
-        self._progress(
-            f"{finding.program}: {finding.fault.failure.kind}; looking for the ops at fault"
-        )
-        if finding.replays:
-            shrink_ops(finding.shrinker)
-        if finding.replays and finding.fault.failure.kind == "wrong result":
+        kind, doubt = finding.fault.failure.kind, None
+        self._progress(f"{finding.program}: {kind}; looking for the ops at fault")
+        if not finding.replays:
+            return
+        shrink_ops(finding.shrinker)
+        if kind == "wrong result":
             finding.opinions = second_opinions(finding.shrinker.bench, finding.fault.case)
             if finding.opinions[INTERPRETER] == SIDES_WITH_COMPILER:
-                self.result.findings.remove(finding)
-                self._leave(key, f"the judges disagree on {', '.join(finding.ops)}")
+                doubt = f"the judges disagree on {', '.join(finding.ops)}"
+        elif kind == "hang" and len(finding.ops) > FEW_OPS:
+            doubt = "slow rather than stuck, as no small part of it hangs; raise --hang-after"
+        if doubt:
+            self.result.findings.remove(finding)
+            self._leave(key, doubt)
 
 
-INTERPRETER, OP_BY_OP = "the StableHLO reference interpreter", "XLA op by op, unoptimised"
-SIDES_WITH_COMPILER = "gives the same wrong result"
+def _read(bench: Bench, compiled: Compiled) -> Block:
+    try:
+        program: Block = bench.call("read", compiled.bytecode, compiled.line)
+    except CallFailed as failure:
+        raise Inconclusive(f"could not be read ({str(failure).splitlines()[0][:80]})") from None
+    if any(r.type.size > MAX_TENSOR_ELEMENTS for op in program.walk() for r in op.results):
+        raise Inconclusive(f"too large: a tensor of over {MAX_TENSOR_ELEMENTS:,} elements")
+    return program
 
 
-def second_opinions(bench: Bench, case: Case) -> dict[str, str]:
-    expected = bench.judge(case).expected
-    compiled = None
-    with contextlib.suppress(CallFailed):
-        compiled = bench.run(case)
-
-    def opinion(outputs: list[Array] | None) -> str:
-        if outputs is None:
-            return "cannot run it"
-        if compare(expected, outputs) is None:
-            return "gives the right result"
-        is_same = compiled and [a.tobytes() for a in outputs] == [a.tobytes() for a in compiled]
-        return SIDES_WITH_COMPILER if is_same else "gives yet another result"
-
-    return {INTERPRETER: opinion(bench.interpreted(case)), OP_BY_OP: opinion(bench.op_by_op(case))}
-
-
-class _Examiner:
-    """Looks for a fault in the calls of one program."""
-
-    def __init__(self, bench: Bench, leave: Callable[[str], None]) -> None:
-        self._bench, self._leave = bench, leave
-
-    def replay(self, case: Case) -> Fault | None:
-        case = pieces.replayable(self._bench, case)
-        failure = self._bench.test(case)
-        return Fault(case, failure) if failure else None
-
-    def examine(
-        self, case: Case, outputs: list[Array] | None, in_pieces: bool
-    ) -> tuple[Fault, bool] | None:
-        """The fault, and whether it shows in a replay. `outputs` are the user's own."""
-        program = case.program
-        judgement = self._bench.judge(case, pieces.cuts(program) if in_pieces else ())
-        self._name_gaps(judgement)
-        if outputs is None or list(map(type_of_array, outputs)) != [
-            r.type for r in program.results
-        ]:
-            open_results = list(program.results)
-        elif failure := compare(judgement.expected, outputs):
-            fault = self.replay(case)
-            return fault or Fault(case, failure), fault is not None
-        else:
-            open_results = _loose(program, judgement)
-        values = judgement.kept
-        del judgement, outputs
-        fault = self._in_pieces(case, open_results, values) if in_pieces else None
-        return (fault, True) if fault else None
-
-    def _in_pieces(
-        self, case: Case, wanted: list[Value], values: dict[Value, Array]
-    ) -> Fault | None:
-        for piece in pieces.pieces(case, wanted, values):
-            judgement = self._bench.judge(piece)
-            if failure := self._bench.test(piece, judgement):
-                return Fault(piece, failure)
-            producers = piece.program.producers()
-            for value in _loose(piece.program, judgement):
-                if producers[value].name not in CONTROL_FLOW:
-                    self._leave(f"no useful bound on a {value.type.dtype} {producers[value].name}")
-        needed = replace(case.program, results=tuple(wanted)).pruned()
-        for op in needed.ops:
-            if op.name in CONTROL_FLOW:
-                body = pieces.inside(
-                    op, self._bench.values(Case.of(needed.ops, op.inputs(), case.arguments))
-                )
-                kept = self._bench.judge(body, pieces.cuts(body.program)).kept
-                if op.name == "while":
-                    self._leave("a loop's turns after the first")
-                if fault := self._in_pieces(body, list(body.program.results), kept):
-                    return fault
-        return None
-
-    def _name_gaps(self, judgement: Judgement) -> None:
-        for reason in judgement.unjudged.values():
-            self._leave(reason)
-
-
-def _loose(program: Block, judgement: Judgement) -> list[Value]:
-    pairs = zip(program.results, judgement.expected, strict=True)
-    return [value for value, bound in pairs if bound.loose_count() > _LOOSE_SHARE * value.type.size]
+def _case(program: Block, inputs: Sequence[Array]) -> Case:
+    if list(map(type_of_array, inputs)) != [param.type for param in program.params]:
+        raise Inconclusive("its inputs do not fit its parameters, as under pmap")
+    return Case(program, tuple(inputs))

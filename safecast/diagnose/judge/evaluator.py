@@ -34,7 +34,7 @@ def is_known(op: Op) -> bool:
 
 
 class Evaluator:
-    """For one case. A loop that outlasts `loop_seconds` is left, and its results are unknown."""
+    """For one case. A loop that outlasts `loop_seconds` of CPU time has unknown results."""
 
     def __init__(self, run_alone: RunAlone, seconds: float, loop_seconds: float) -> None:
         self._run_alone = run_alone
@@ -97,14 +97,14 @@ class Evaluator:
 
     def _loop(self, op: Op, state: list[Bounded], scope: Scope) -> list[Bounded]:
         condition, body = op.regions
-        started = time.monotonic()
+        started = time.thread_time()
         while True:
             (goes_on,) = self._block(condition, state, scope)
             if doubtful(goes_on):
                 self.unjudged[op] = "a loop whose length depends on rounding"
             elif not goes_on.value:
                 return state
-            elif time.monotonic() - started > self._loop_seconds:
+            elif time.thread_time() - started > self._loop_seconds:
                 self.unjudged[op] = LONG_LOOP
             else:
                 state = self._block(body, state, scope)

@@ -1,0 +1,110 @@
+"""Looks for a fault in one call of a program: as a whole, and where that says little, in pieces."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from safecast.conformance.workers import CallFailed
+from safecast.diagnose import pieces
+from safecast.diagnose.bench import Bench, Fault, Judgement, compare
+from safecast.diagnose.literals import Array, type_of_array
+from safecast.diagnose.program import CONTROL_FLOW, Block, Case, Value
+
+INTERPRETER, OP_BY_OP = "the StableHLO reference interpreter", "XLA op by op, unoptimised"
+SIDES_WITH_COMPILER = "gives the same wrong result"
+
+# A result counts as judged if no more than this share of its elements have a useless bound.
+_LOOSE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Sighting:
+    fault: Fault
+    seen_in: str
+    """"run": the user's process only; "replay": the whole program; "piece": a part of it."""
+
+
+class Examiner:
+    """`leave` is told of all that could not be judged. The methods raise Inconclusive."""
+
+    def __init__(self, bench: Bench, leave: Callable[[str], None]) -> None:
+        self._bench, self._leave = bench, leave
+
+    def replay(self, case: Case) -> Sighting | None:
+        case = pieces.replayable(self._bench, case)
+        failure = self._bench.test(case)
+        return Sighting(Fault(case, failure), "replay") if failure else None
+
+    def examine(self, case: Case, outputs: list[Array] | None) -> Sighting | None:
+        """`outputs` are what the user's process got."""
+        program = case.program
+        judgement = self._judge_for_cutting(case)
+        types = [result.type for result in program.results]
+        if outputs is None or list(map(type_of_array, outputs)) != types:
+            open_results = list(program.results)
+        elif failure := compare(judgement.expected, outputs):
+            return self.replay(case) or Sighting(Fault(case, failure), "run")
+        else:
+            open_results = _loose(program, judgement)
+        judgement.expected.clear()  # frees memory
+        return self._in_pieces(case, open_results, judgement)
+
+    def _judge_for_cutting(self, case: Case) -> Judgement:
+        judgement = self._bench.judge(case, pieces.cuts(case.program))
+        for reason in judgement.unjudged.values():
+            self._leave(reason)
+        return judgement
+
+    def _in_pieces(self, case: Case, wanted: list[Value], whole: Judgement) -> Sighting | None:
+        for piece in pieces.pieces(case, wanted, whole.kept, without=whole.unjudged):
+            if sighting := self._in_piece(piece):
+                return sighting
+        needed = replace(case.program, results=tuple(wanted)).pruned()
+        regions = [op for op in needed.ops if op.name in CONTROL_FLOW]
+        inputs = [value for op in regions for value in op.inputs()]
+        values = self._bench.values(Case.of(needed.ops, inputs, case.arguments))
+        for op in regions:
+            if op.name == "while":
+                self._leave("a loop's turns after the first")
+            body = pieces.inside(op, values)
+            judgement = self._judge_for_cutting(body)
+            if sighting := self._in_pieces(body, list(body.program.results), judgement):
+                return sighting
+        return None
+
+    def _in_piece(self, piece: Case) -> Sighting | None:
+        judgement = self._bench.judge(piece)
+        failure = self._bench.test(piece, judgement)
+        if failure and failure.kind == "wrong result":
+            return Sighting(Fault(piece, failure), "piece")
+        if failure:  # which the user's program did not meet
+            self._leave(f"a piece of it could not be replayed ({failure.detail})")
+        producers = piece.program.producers()
+        for value in _loose(piece.program, judgement):
+            if producers[value].name not in CONTROL_FLOW:
+                self._leave(f"no useful bound on a {value.type.dtype} {producers[value].name}")
+        return None
+
+
+def _loose(program: Block, judgement: Judgement) -> list[Value]:
+    pairs = zip(program.results, judgement.expected, strict=True)
+    return [value for value, bound in pairs if bound.loose_count() > _LOOSE_SHARE * value.type.size]
+
+
+def second_opinions(bench: Bench, case: Case) -> dict[str, str]:
+    expected = bench.judge(case).expected
+    compiled = None
+    with contextlib.suppress(CallFailed):
+        compiled = bench.run(case)
+
+    def opinion(outputs: list[Array] | None) -> str:
+        if outputs is None:
+            return "cannot run it"
+        if compare(expected, outputs) is None:
+            return "gives the right result"
+        is_same = compiled and [a.tobytes() for a in outputs] == [a.tobytes() for a in compiled]
+        return SIDES_WITH_COMPILER if is_same else "gives yet another result"
+
+    return {INTERPRETER: opinion(bench.interpreted(case)), OP_BY_OP: opinion(bench.op_by_op(case))}

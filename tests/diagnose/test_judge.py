@@ -1,0 +1,157 @@
+"""The NumPy evaluator: it accepts what XLA computes right, and rejects what is off."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from safecast.diagnose.judge import LONG_LOOP, Evaluator
+from safecast.diagnose.pieces import cuts, pieces
+from safecast.diagnose.program import Case
+from safecast.diagnose.reader import read
+
+random = np.random.default_rng(0)
+X = random.normal(size=(6, 8)).astype(np.float32)
+IMAGE = random.normal(size=(2, 4, 7, 6)).astype(np.float32)
+BYTES = random.integers(-128, 128, (6, 8), np.int8)
+AT = np.array([5, 0, 5, 2, 9, -1], np.int32)
+
+
+def case_of(function, *inputs):
+    lowered = jax.jit(function, keep_unused=True).lower(*inputs)
+    return Case(read(lowered.as_text(), None), tuple(map(np.asarray, inputs)))
+
+
+def evaluator(loop_seconds=60):
+    return Evaluator(lambda op, inputs: None, 60, loop_seconds)
+
+
+def judge(function, *inputs):
+    return evaluator().run(case_of(function, *inputs))
+
+
+def convolve(x, **options):
+    kernel = x[:, : 4 // options.get("feature_group_count", 1), :3, :2]
+    return lax.conv_general_dilated(x, kernel, (2, 1), [(1, 2), (0, 1)], **options)
+
+
+def max_pool(x):
+    return lax.reduce_window(x, -np.inf, lax.max, (2, 3), (2, 2), "SAME")
+
+
+FORMS = {
+    "arithmetic": (lambda x: (x * x + 2) / (jnp.abs(x) + 1) - jnp.clip(x, -1, 0.5), X),
+    "functions": (lambda x: (jnp.exp(x), jnp.tanh(x), jnp.log(x), jnp.sin(x), 2.0**x), X),
+    "steps": (lambda x: (jnp.floor(x), jnp.round(x), lax.round(x), jnp.sign(x), x.astype(int)), X),
+    "wrapping": (lambda n: (n * n + n, -n, abs(n), lax.div(n, n | 2), lax.rem(n, n | 2)), BYTES),
+    "bits": (lambda n: (n << (n & 15), n >> (n & 15), lax.clz(n), lax.population_count(n)), BYTES),
+    "bitcasts": (lambda x: (x.view(np.int32), lax.bitcast_convert_type(x, np.uint8)), X),
+    "movement": (lambda x: jnp.concatenate([x.T[::-2, 1:], x[:2, :5]]).reshape(5, 6), X),
+    "pad": (lambda x: lax.pad(x, 7.0, [(-1, 2, 1), (3, -2, 0)]), X),
+    "clamped slices": (
+        lambda x, i: lax.dynamic_update_slice(x, lax.dynamic_slice(2 * x, i[:2], (2, 3)), i[3:5]),
+        X,
+        AT,
+    ),
+    "gather": (lambda x, i: (x[i], x[:, i], jax.vmap(lambda row, j: row[j])(x, i)), X, AT),
+    "scatter": (lambda x, i: (x.at[i].add(x), x.at[i].max(x), x.at[i[1:4]].set(x[:3] + 1)), X, AT),
+    "reductions": (lambda x: (x.sum(0), x.prod(1), x.max(), x.argmin(1), (x > 0).any(0)), X),
+    "windows": (lambda x: (x.cumsum(1), max_pool(x)), X),
+    "dilated window": (
+        lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 2), (1, 2), "VALID", (2, 1), (1, 2)),
+        X,
+    ),
+    "pool gradient": (jax.grad(lambda x: jnp.square(max_pool(x)).sum()), X),
+    "sorts": (lambda n: (jnp.argsort(n // 64), jnp.sort(n, 0), lax.top_k(n // 64, 3)), BYTES),
+    "dots": (lambda x: (jnp.einsum("bchw,bdhw->dbc", x, x), x.ravel() @ x.ravel()), IMAGE),
+    "integer dot": (lambda n: lax.dot(n, n.T, preferred_element_type=np.int32), BYTES),
+    "dilated convolution": (lambda x: convolve(x, lhs_dilation=(2, 1), rhs_dilation=(1, 2)), IMAGE),
+    "grouped convolution": (jax.grad(lambda x: convolve(x, feature_group_count=2).sum()), IMAGE),
+    "fft": (lambda x: jnp.abs(jnp.fft.rfft(x)), X),
+    "loop": (lambda x: lax.scan(lambda c, row: (c / 2 + row, c), x[0], x), X),
+    "branch": (lambda x, i: lax.switch(i[1], [jnp.cos, jnp.negative], x), X, AT),
+    "random bits": (lambda i: jax.random.uniform(jax.random.key(i[0]), (9,)), AT),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_xlas_result_is_accepted_and_a_nearby_one_is_not(form):
+    function, *inputs = FORMS[form]
+    outputs = map(np.asarray, jax.tree.leaves(jax.jit(function)(*inputs)))
+    for bound, got in zip(judge(function, *inputs), outputs, strict=True):
+        assert not bound.rejects(got).any()
+        is_float = got.dtype.kind == "f"
+        nearby = np.nan_to_num(got) * 1.01 + np.copysign(0.01, got) if is_float else ~got
+        assert bound.rejects(nearby).all()
+
+
+def test_every_order_of_summation_is_accepted():
+    (bound,) = judge(jnp.sum, np.float32([1e8, 1, -1e8]))
+    assert bound.rejects(np.float32([0, 1, 100])).tolist() == [False, False, True]
+
+
+def test_sums_of_small_whole_numbers_must_be_exact():
+    (bound,) = judge(jnp.sum, np.ones(100_000, np.float32))
+    assert bound.rejects(np.float32([100_000, 99_999])).tolist() == [False, True]
+
+
+def test_excess_precision_is_accepted():
+    (bound,) = judge(lambda x: x.astype(jnp.bfloat16).astype(np.float32), np.float32(257))
+    assert bound.rejects(np.float32([256, 257, 260])).tolist() == [False, False, True]
+
+
+def test_folding_two_constants_is_accepted():
+    (bound,) = judge(lambda x: (x - 1.0) + 1e-8, np.float32([1, 1]))
+    assert not bound.rejects(np.float32([0, 1e-8])).any()
+
+
+def test_a_comparison_is_open_only_where_rounding_can_turn_it():
+    (bound,) = judge(lambda x: x / 3 * 3 >= 1, np.float32([1, 2]))
+    assert bound.rejects(np.array([False, False])).tolist() == [False, True]
+
+
+def test_nan_must_survive_a_maximum():
+    (bound,) = judge(lambda x: (x / 3).max(), np.float32([1, np.nan, 2]))
+    assert bound.rejects(np.float32([np.nan, 2 / 3])).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x * 1e3).astype(np.int8),
+        lambda x: lax.div(x.astype(int), 0),
+        lambda x: lax.reduce(x, 0.0, lax.sub, [0]),
+        lambda x: jnp.zeros(1).at[jnp.zeros(3, int)].set(x),
+    ],
+    ids=["convert out of range", "division by zero", "order-dependent reduction", "racing writes"],
+)
+def test_what_the_specification_leaves_open_is_not_judged(function):
+    (bound,) = judge(function, np.float32([1, 2, 4]))
+    assert bound.loose_count() == bound.value.size
+
+
+def test_a_custom_call_and_an_endless_loop_are_named():
+    def function(x):
+        echoed = jax.pure_callback(lambda x: x, jax.ShapeDtypeStruct((), np.int32), x)
+        return echoed, lax.while_loop(lambda n: n % 2 == 0, lambda n: n + 2, x)
+
+    judging = evaluator(loop_seconds=0.01)
+    assert [bound.loose_count() for bound in judging.run(case_of(function, np.int32(0)))] == [1, 1]
+    callback, loop = judging.unjudged.values()
+    assert "callback" in callback and loop == LONG_LOOP
+
+
+def test_pieces_have_useful_bounds_where_the_whole_has_none():
+    def network(w, x):
+        for _ in range(12):
+            x = jnp.tanh(x @ w)
+        return x
+
+    weights = (random.normal(size=(32, 32)) / 4).astype(jnp.bfloat16)
+    case, judging = case_of(network, weights, weights), evaluator()
+    (whole,) = judging.run(case, cuts(case.program))
+    assert whole.loose_count() == 32 * 32
+    (piece,) = pieces(case, case.program.results, judging.kept)
+    assert piece.program.op_count() == 24
+    assert [bound.loose_count() for bound in evaluator().run(piece)] == [0] * 12
