@@ -87,7 +87,7 @@ CASES = [
          lambda n: [rows(n, np.int8, 120), rows(n, np.int8, 90)], NO_YNNPACK),
     Case("widen-to-bytes", "sub-byte-dot", dot_into_int32,
          lambda n: [rows(n, ml_dtypes.int4), tiled([1, 2, 3], ml_dtypes.int4, 100, 16)], None,
-         {"f32": lambda x, y: (x.astype(np.float32) @ y.astype(np.float32)).astype(np.int32)}, False),
+         {"f32": lambda x, y: (x.astype("f4") @ y.astype("f4")).astype(np.int32)}, False),
     Case("widen-indices", "scatter-narrow-index", scatter_one,
          lambda n: [np.zeros(n, np.float32), np.array([[200]], np.uint8)], None,
          {"int32": lambda x, i: scatter_one(x, i.astype(np.int32))}),

@@ -27,7 +27,8 @@ def main(seconds: float) -> None:
                 {k: functools.partial(s, *arguments) for k, s in steps.items()}, seconds
             )
             print(
-                f"{name:12} {dtype.__name__:9} guarded {ratio(times['guarded'], times['plain']):.3f}x"
+                f"{name:12} {dtype.__name__:9}"
+                f" guarded {ratio(times['guarded'], times['plain']):.3f}x"
                 f"  control {ratio(times['control'], times['plain']):.3f}x"
                 f"  fired: {', '.join(rules) or 'none'}"
             )

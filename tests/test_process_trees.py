@@ -82,13 +82,13 @@ def test_enable_and_disable_switch_a_whole_environment(tmp_path):
 DISTRIBUTED = """
     import sys
     import jax, numpy as np
-    from jax.experimental import multihost_utils
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+    _, address, rank = sys.argv
+    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     sharding = NamedSharding(Mesh(jax.devices(), ["d"]), PartitionSpec("d"))
     x = jax.make_array_from_process_local_data(sharding, np.full(8192, 200, np.uint8))
-    print("result", jax.jit(lambda x: (x + x).max())(x))
+    print(f"result {jax.jit(lambda x: (x + x).max())(x)}")
 """
 
 

@@ -57,7 +57,7 @@ def interpreter(cpu: str, *packages: str, python: str = "3.12") -> Interpreter:
     host = _conda(f"python-{python}", f"python={python}") / "bin" / "python"
     if cpu == "native":
         folder = _packages(host, f"x86_64-{python}", packages)
-        return Interpreter([str(host)], {"PYTHONPATH": f"{CHECKOUT}{os.pathsep}{folder}"})
+        return Interpreter([str(host)], _variables(folder))
     qemu = _conda("qemu", "qemu-execve-aarch64") / "bin" / "qemu-execve-aarch64"
     arm_packages = (f"python={python}", "libstdcxx", "sysroot_linux-aarch64")
     arm = _conda(f"arm-python-{python}", "--platform", "linux-aarch64", *arm_packages)
@@ -68,13 +68,18 @@ def interpreter(cpu: str, *packages: str, python: str = "3.12") -> Interpreter:
         host, f"aarch64-{python}", packages, "--python-platform=aarch64-manylinux_2_28"
     )
     env = {
-        "PYTHONPATH": f"{CHECKOUT}{os.pathsep}{folder}",
+        **_variables(folder),
         "QEMU_CPU": cpu,
         "QEMU_EXECVE": str(qemu),  # keeps child processes emulated
         "QEMU_LD_PREFIX": str(arm / "aarch64-conda-linux-gnu" / "sysroot"),
         "QEMU_SET_ENV": f"LD_LIBRARY_PATH={arm / 'lib'}",
     }
     return Interpreter([str(qemu), str(arm / "bin" / f"python{python}")], env)
+
+
+def _variables(packages: Path) -> dict[str, str]:
+    # Without cached bytecode, each of the many child processes would compile jax anew.
+    return {"PYTHONPATH": f"{CHECKOUT}{os.pathsep}{packages}", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def _find(tool: str) -> str | None:

@@ -60,7 +60,7 @@ def add_update_kinds():
     kind("shift of a repeated expression", lambda x: (x + 1).at[1:].set((x + 1)[:-1])[None], x,
          right=shifted[None] + 1)  # fmt: skip
     kind("shift by a traced start",
-         lambda x, i: lax.dynamic_update_slice(x, lax.dynamic_slice(x, (i, 0), (7, 6)), (1, 0))[None],
+         lambda x, i: x.at[1:].set(lax.dynamic_slice(x, (i, 0), (7, 6)))[None],
          x, 0, right=shifted[None])  # fmt: skip
     kind("reversed row", lambda x: x.at[0].set(x[0, ::-1])[None], x,
          right=np.concatenate([x[:1, ::-1], x[1:]])[None])  # fmt: skip
@@ -78,7 +78,8 @@ def add_nan_kinds():
         wide = grid.astype(np.float32)
         kind(f"{grid.dtype} max keeps NaN", lambda x: x.max(1), grid, right=wide.max(1))
         kind(f"{grid.dtype} min keeps NaN", lambda x: x.min(0), grid, right=wide.min(0))
-    kind("pooling keeps NaN", lambda x: lax.reduce_window(x, -np.inf, lax.max, (2, 2), (2, 2), "VALID"),
+    kind("pooling keeps NaN",
+         lambda x: lax.reduce_window(x, -np.inf, lax.max, (2, 2), (2, 2), "VALID"),
          wide, right=wide.reshape(32, 2, 64, 2).max((1, 3)))  # fmt: skip
     kind(
         "relu keeps NaN", lambda x: jnp.maximum(x, 0).sum(1), wide, right=np.maximum(wide, 0).sum(1)

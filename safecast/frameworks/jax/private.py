@@ -20,6 +20,12 @@ Compile = Callable[[Any, Any], Any]
 Handler = Callable[[Compile, Any, Any], Any]
 
 
+class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
+    def __reduce_ex__(self, protocol: object) -> str:
+        """Pickles by name, as the function itself does."""
+        return _FUNCTION
+
+
 class CompileHook:
     """Sends each CPU compile through a handler, above the persistent cache.
 
@@ -37,7 +43,7 @@ class CompileHook:
         _check_signature(current)
         self._handler = handler
         if self._wrapper is None or current is self._wrapper.__wrapped__:
-            self._wrapper = wrapt.FunctionWrapper(current, self._call)
+            self._wrapper = _Wrapper(current, self._call)
             setattr(compiler, _FUNCTION, self._wrapper)
 
     def clear(self) -> None:

@@ -24,6 +24,9 @@ def convert_through_float32(site: Site) -> None:
 def _converted(x: Tensor, target: str) -> Tensor:
     if is_float(target) and bits(target) < 32:
         x = float32_rounded_to_odd(x)
+        if bits(target) <= 8:  # XLA may go on through float16, so leave it 7 bits to hold
+            pattern = x.as_bits()
+            x = _fold_into_sticky_bit(pattern, pattern.like(2**17 - 1)).bitcast("float32")
     elif is_float(x.dtype) and bits(x.dtype) < 32:
         x = x.convert("float32")
     return x.convert(target)
