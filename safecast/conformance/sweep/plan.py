@@ -115,7 +115,8 @@ class Plan:
         if self.level == "quick" and format.name not in _COMMON_DTYPES:
             return
         for name in aggregates.ARITY:
-            if aggregates.takes(name, format):
+            # JAX itself starts a max or min of float8_e8m0fnu from NaN, before any compiler.
+            if aggregates.takes(name, format) and (format.has_zero or name == "allclose"):
                 for shape in _AGGREGATE_SHAPES[: 1 if self.level == "quick" else None]:
                     yield Cell(name, format.name, shape=shape, seed=self.seed)
 
@@ -132,4 +133,6 @@ def _fits(base: Cell, setting: Setting) -> bool:
     context = setting[0]
     if context in ("constant", "literal"):
         return base.op != "convert" and elementwise.OPS[base.op].arity == 2
-    return context not in ("sum", "dot", "select") or FORMATS[base.target or base.dtype].has_zero
+    # `max` is left out for the same reason as the reductions of float8_e8m0fnu.
+    needs_zero = context in ("max", "sum", "dot", "select")
+    return not needs_zero or FORMATS[base.target or base.dtype].has_zero
