@@ -72,17 +72,8 @@ def try_fault(
     )
     if report["verdict"] != "cured" or runs[-1][-1] != "right":
         return replace(result, problem=f"{report['verdict']}, and the last run was {runs[-1][-1]}")
-    env = {"SAFECAST_RULES": str(out), "SAFECAST_IGNORE_TABLE": "1"}
-    checked = python.run("-m", "safecast", "check", "--json", fault["rule"], env=env).stdout
-    if '"verdict": "mitigated"' not in checked:
-        return replace(result, problem="the rule's probe is not mitigated")
-    if not (out / "reproducer.py").exists():
-        return replace(result, problem="no reproducer")
-    if python.run(out / "reproducer.py").returncode == 0:
-        return replace(result, problem="the reproducer does not fail")
-    if python.run("-m", "safecast", "run", out / "reproducer.py", env=env).stdout != "right\n":
-        return replace(result, problem="the rule does not cure the reproducer")
-    return result
+    proof = python.run("-m", "tools.diagnose_proof", out)
+    return replace(result, problem=proof.stderr if proof.returncode else proof.stdout.strip())
 
 
 def summarise(results: list[Result]) -> bool:

@@ -40,7 +40,7 @@ _NOTABLE_SIZE, _NOTABLE_RANK, _NOTABLE_OPERANDS, _DEEPEST = 256, 5, 8, 5
 
 GENERIC_REMEDIES = (
     "convert-through-float32", "widen", "operand-barrier", "result-barrier", "operand-fence",
-    "disguise-operands", "compile-options", "disable-passes",
+    "disguise-operands", "isolate", "compile-options", "disable-passes",
 )  # fmt: skip
 BREADTHS = ("chain", "chain of any size", "chain through other ops", "op", "any such op")
 
@@ -58,7 +58,9 @@ class Cure:
 
 
 def candidates(bench: Bench, program: Block) -> Iterator[Cure]:
-    ops = [op for op in program.walk() if op.name in VOCABULARY.ops and op.name != "constant"][::-1]
+    listed = set(program.walk())
+    ops = [op for op in program.walk(bodies=True) if op in listed or op.name in CONTROL_FLOW]
+    ops = [op for op in reversed(ops) if op.name in VOCABULARY.ops and op.name != "constant"]
     if not ops:
         return
     narrow = [op for op in ops if op.name in VOCABULARY.remedies["widen"].ops and _is_narrow(op)]
@@ -72,6 +74,7 @@ def candidates(bench: Bench, program: Block) -> Iterator[Cure]:
     yield from (Cure({"name": "result-barrier"}, (op,)) for op in ops)
     yield from _on_operands("operand-fence", ops)
     yield from _on_operands("disguise-operands", ops)
+    yield from (Cure({"name": "isolate"}, (op,)) for op in ops)
     yield from _options(bench, _SWITCHES, ops[0])
     for name in bench.passes_that_act(program):
         yield Cure({"name": "disable-passes", "passes": [name]}, (ops[0],))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, MutableMapping, Sequence
 import numpy as np
 
 from safecast.diagnose.judge import elementwise, folding, linear, movement
-from safecast.diagnose.judge.bounded import Bounded, doubtful, is_inexact
+from safecast.diagnose.judge.bounded import Bounded, doubtful, is_inexact, moved_together
 from safecast.diagnose.literals import Array, type_of_array
 from safecast.diagnose.program import CONTROL_FLOW, Block, Case, Op, Value
 from safecast.frameworks.jax.dtypes import TensorType
@@ -21,6 +21,7 @@ RunAlone = Callable[[Op, Sequence[Array]], Sequence[Array] | None]
 
 _ONE_RESULT = {**movement.RULES, **linear.RULES}
 _KNOWN = {*_ONE_RESULT, *elementwise.NAMES, *folding.RULES, *CONTROL_FLOW, "optimization_barrier"}
+_ON_ARRAYS = {*elementwise.NAMES, "constant", "case", "optimization_barrier"}
 _SPECIAL_BATCH = 2**15
 LONG_LOOP = "a loop too long to follow"
 
@@ -83,17 +84,27 @@ class Evaluator:
             return self._foreign(op, scope)
         if op.name == "while":
             return self._loop(op, args, scope)
+        if op.name == "case" and args[0].value.ndim:
+            return self._every_branch(op, args[0], scope)
         if op.name in CONTROL_FLOW:
             results = self._block(taken_branch(op, args[0].value), [], scope)
             return [result.unknown_where(doubtful(args[0])) for result in results]
         return args if op.name == "optimization_barrier" else self._foreign(op, scope)
 
     def _scalar_body(self, scope: Scope, body: Block, args: Sequence[Bounded]) -> list[Bounded]:
-        if any(op.name not in elementwise.NAMES and op.name != "constant" for op in body.ops):
+        if any(op.name not in _ON_ARRAYS for op in body.walk()):
             raise NotImplementedError
         shape = np.broadcast_shapes(*(arg.value.shape for arg in args))
         results = self._block(body, args, scope)
         return [result.moved(lambda a: np.broadcast_to(a, shape)) for result in results]
+
+    def _every_branch(self, op: Op, selector: Bounded, scope: Scope) -> list[Bounded]:
+        """In a scalar body that runs on arrays, each element takes its own branch."""
+        last = len(op.regions) - 1
+        taken = np.where((selector.value < 0) | (selector.value > last), last, selector.value)
+        branches = zip(*(self._block(region, [], scope) for region in op.regions), strict=True)
+        chosen = (moved_together(lambda *xs: np.choose(taken, xs), parts) for parts in branches)
+        return [result.unknown_where(doubtful(selector)) for result in chosen]
 
     def _loop(self, op: Op, state: list[Bounded], scope: Scope) -> list[Bounded]:
         condition, body = op.regions
