@@ -14,8 +14,9 @@ from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
+# Its own process group leaves Ctrl-C to the parent. A new session would also escape `nice`.
 _START = (
-    "import sys; sys.path[:] = sys.argv[2:];"
+    "import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[2:];"
     "from safecast.conformance.workers import _serve; _serve(int(sys.argv[1]))"
 )
 _OUTPUT_KEPT = 2000
@@ -103,7 +104,6 @@ class Worker:
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is the parent's to handle
             )
         return self._process
 
