@@ -9,15 +9,15 @@ from tvm import te, tirx
 
 import safecast
 
-SIZES = (4096, 2**22)  # within the cache, where the arithmetic shows, and beyond it
+SIZE = 4096  # within the cache, so that memory does not hide the arithmetic
 DTYPES = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
 OPS = (tirx.shift_left, tirx.shift_right)
-ROUNDS = 15
+ROUNDS = 300
 
 
-def build_both(op, dtype, size, target, constant=None):
-    a, b = (te.placeholder((size,), dtype, name) for name in "ab")
-    out = te.compute((size,), lambda i: op(a[i], tirx.const(constant, dtype) if constant else b[i]))
+def build_both(op, dtype, target, constant=None):
+    a, b = (te.placeholder((SIZE,), dtype, name) for name in "ab")
+    out = te.compute((SIZE,), lambda i: op(a[i], tirx.const(constant, dtype) if constant else b[i]))
     function = te.create_prim_func([a, b, out])
     unguarded = tirx.build(function, target)
     safecast.install()
@@ -26,13 +26,12 @@ def build_both(op, dtype, size, target, constant=None):
     return unguarded, guarded
 
 
-def ratio(op, dtype, size, target):
-    data = np.random.default_rng(0).integers(0, 8, size).astype(dtype)
+def ratio(op, dtype, target):
+    data = np.random.default_rng(0).integers(0, 8, SIZE).astype(dtype)
     tensors = [tvm.runtime.tensor(data) for _ in range(3)]
-    calls = 2**18 // size + 1
     timers = [
-        kernel.time_evaluator("main", tvm.cpu(), number=calls)
-        for kernel in build_both(op, dtype, size, target)
+        kernel.time_evaluator("main", tvm.cpu(), number=20)
+        for kernel in build_both(op, dtype, target)
     ]
     unguarded, guarded = np.min([[t(*tensors).min for t in timers] for _ in range(ROUNDS)], axis=0)
     return guarded / unguarded
@@ -40,13 +39,12 @@ def ratio(op, dtype, size, target):
 
 def main():
     this_cpu = tvm.target.codegen.llvm_get_system_cpu()
-    print(f"{'':40}", *(f"{dtype:>6}" for dtype in DTYPES))
+    print(f"{'':24}", *(f"{dtype:>6}" for dtype in DTYPES))
     for name, target in (("llvm", "llvm"), (this_cpu, {"kind": "llvm", "mcpu": this_cpu})):
-        for size in SIZES:
-            for op in OPS:
-                ratios = (f"{ratio(op, dtype, size, target):6.2f}" for dtype in DTYPES)
-                print(f"{f'{name}, {size} elements, {op.__name__}':40}", *ratios, flush=True)
-    kernels = [build_both(op, dtype, 4096, "llvm", constant=3) for op in OPS for dtype in DTYPES]
+        for op in OPS:
+            ratios = (f"{ratio(op, dtype, target):6.2f}" for dtype in DTYPES)
+            print(f"{name + ', ' + op.__name__:24}", *ratios, flush=True)
+    kernels = [build_both(op, dtype, "llvm", constant=3) for op in OPS for dtype in DTYPES]
     same = sum(a.inspect_source("ll") == b.inspect_source("ll") for a, b in kernels)
     print(f"constant amounts: {same} of {len(kernels)} kernels have identical LLVM code")
 
