@@ -126,6 +126,42 @@ def test_next_after_is_the_neighbour_for_every_pair(name):
     np.testing.assert_array_equal(np.asarray(got).astype(np.float64), right)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_widening_keeps_every_8_bit_result(write, shipped_text, dtype):
+    def program(x, y):
+        shifts = lax.shift_left, lax.shift_right_arithmetic, lax.shift_right_logical
+        binary = (lax.add, lax.mul, lax.div, lax.rem, lax.max, lax.lt, *shifts)
+        unary = lax.neg, lax.sign, lax.clz, lax.population_count, lax.bitwise_not
+        return [op(x, y) for op in binary] + [op(x) for op in unary]
+
+    pairs = np.meshgrid(*[np.arange(256).astype(dtype)] * 2)
+    plain = jax.jit(program)(*pairs)
+    text = shipped_text("e3m4-sqrt-rounds-twice").replace(
+        '"sqrt", dtype = "float8_e3m4"', '"elementwise"'
+    )
+    safecast.install(exact=True, rules=write("all.toml", text))
+    np.testing.assert_array_equal(jax.jit(program)(*pairs), plain)
+    assert "e3m4-sqrt-rounds-twice" in [status.id for status in safecast.status() if status.fired]
+
+
+def test_bfloat16_by_bits_leaves_next_after_its_own_neighbours():
+    safecast.install(force="sve-bf16-arithmetic")
+    assert lax.nextafter(jnp.bfloat16(1), jnp.bfloat16(2)) == 1 + 2**-7
+
+
+def test_cures_hold_when_the_program_is_split_over_devices(python):
+    code = """
+import jax, numpy as np, safecast
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+safecast.install()
+rows = NamedSharding(Mesh(jax.devices(), ["d"]), PartitionSpec("d"))
+x = jax.device_put(np.float32([np.nan, 1, 2, 3]), rows)
+print(*jax.jit(lambda x: (abs(x) >= 0, x.at[2:].set(x[1:-1])[None]))(x))
+"""
+    done = python("-c", code, JAX_NUM_CPU_DEVICES="2")
+    assert (done.stdout, done.stderr) == ("[False  True  True  True] [[nan  1.  1.  2.]]\n", "")
+
+
 def row_by_row(x):
     return lax.fori_loop(1, len(x), lambda i, x: x.at[i].set(x[i - 1] * 2), x)[None]
 

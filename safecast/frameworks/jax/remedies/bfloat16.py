@@ -18,7 +18,7 @@ def bfloat16_by_bits(site: Site) -> None:
         site.replace(_cast(single, target))
     elif site.name in (*MOVEMENT, "select"):
         retype(site, lambda dtype: "uint16" if dtype == "bfloat16" else dtype, Tensor.bitcast)
-    else:
+    elif site.name != "next_after":  # works on bits already, and float32 has other neighbours
         retype(site, lambda dtype: "float32" if dtype == "bfloat16" else dtype, _cast)
 
 

@@ -21,7 +21,8 @@ Cast = Callable[[Tensor, str], Tensor]
 
 # These depend on the width itself.
 _COUNTING_BITS = ("count_leading_zeros", "popcnt")
-_NOT_WIDENED = ("mulhi", "next_after", "shift_right_logical")
+_SHIFTING_RIGHT = ("shift_right_arithmetic", "shift_right_logical")
+_NOT_WIDENED = ("mulhi", "next_after")  # their meaning depends on the width
 _WHOLE_BYTES = {
     "int2": "int8",
     "int4": "int8",
@@ -45,6 +46,12 @@ def widen(site: Site) -> None:
         count = (x.convert("uint32") & (2 ** bits(x.dtype) - 1)).apply(site.name)
         added_zeros = 0 if site.name == "popcnt" else 32 - bits(x.dtype)
         site.replace((count - added_zeros).convert(x.dtype))
+    elif site.name in _SHIFTING_RIGHT and bits(site.result_type.dtype) < 32:
+        # The op, not the type, says what fills the upper bits.
+        x, amount = site.operands
+        sign = "u" * (site.name == "shift_right_logical")
+        wide = x.convert(f"{sign}int{bits(x.dtype)}").convert(f"{sign}int32")
+        site.replace(wide.apply(site.name, amount.convert(wide.dtype)).convert(x.dtype))
     elif site.name not in _NOT_WIDENED:
         retype(site, _wider, _convert_visibly)
 
