@@ -11,7 +11,9 @@ unguarded and passes guarded, and so does the reproducer.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import random
 import statistics
 import tempfile
 import time
@@ -101,8 +103,9 @@ def main() -> int:
     args = parser.parse_args()
     options = [] if args.cpu == "native" else ["--budget", "3600", "--hang-after", "600"]
     rules = [r for r in table.load(vocabularies()).rules.values() if r.framework == "jax"]
+    random.Random(0).shuffle(rules)  # so that a run cut short is a fair sample
     results = []
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(KeyboardInterrupt):
         for rule in rules:
             if rule.tier != "default" or (args.ids and rule.id not in args.ids):
                 continue

@@ -25,7 +25,6 @@ from safecast.diagnose.program import Block, Case, Op, Value, lone
 from safecast.diagnose.sandbox import Sandbox
 
 JUDGE_SECONDS = 60.0
-_LOOP_SECONDS = 1.5
 _PATIENCE = 10.0
 _MOST_INTERPRETED_ELEMENTS = 100_000
 _UNOPTIMISED = (
@@ -150,6 +149,7 @@ class Bench:
     flags: str = ""
     options: tuple[tuple[str, Any], ...] = ()
     compile_seconds: float = JUDGE_SECONDS
+    loop_seconds: float = 1.5
 
     @classmethod
     def like(cls, compiled: Compiled, lab: Lab, settings: Settings) -> Bench:
@@ -162,7 +162,7 @@ class Bench:
     def judge(self, case: Case, keep: Collection[Value] = ()) -> Judgement:
         """Raises Inconclusive."""
         started, seconds = time.monotonic(), min(JUDGE_SECONDS, self.lab.budget.left())
-        evaluator = Evaluator(self._run_alone, seconds, _LOOP_SECONDS)
+        evaluator = Evaluator(self._run_alone, seconds, self.loop_seconds)
         try:
             expected = evaluator.run(case, keep)
         except TooSlow:

@@ -11,10 +11,11 @@ from typing import Any
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
+from safecast._source import user_line
 from safecast.diagnose.literals import parse_dense
 from safecast.diagnose.program import Block, Op, Value
 from safecast.frameworks.jax.dtypes import type_of
-from safecast.frameworks.jax.ops import body_ops, source_line
+from safecast.frameworks.jax.ops import body_ops
 
 MAX_OPS = 200_000
 
@@ -92,14 +93,14 @@ class _Reader:
     def _line(self, op: Any, outer_line: str | None) -> str | None:
         location = op.location
         if location not in self._lines:
-            self._lines[location] = source_line(op)
-        line = self._lines[location]
-        return line if line and _is_users(line) else outer_line or line
+            frames = re.findall(r'"([^"]+)":(\d+):\d+', str(location))
+            self._lines[location] = user_line((f, int(n)) for f, n in frames if _is_users(f))
+        return self._lines[location] or outer_line
 
 
 @functools.cache
-def _is_users(line: str) -> bool:
-    file = line.rpartition(":")[0]
+def _is_users(file: str) -> bool:
+    """Not a library's, nor the "-" of a module that was parsed from text."""
     return os.path.exists(file) and not any(folder in file for folder in _LIBRARY_FOLDERS)
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -41,11 +43,18 @@ class Shrinker:
         self.best = Fault(case, failure)
         return True
 
+    @functools.cached_property
+    def _impatient(self) -> Bench:
+        """Edits often make a loop endless. One that outlasts the original by far counts as such."""
+        started = time.thread_time()
+        self.bench.judge(self.case)
+        return replace(self.bench, loop_seconds=0.05 + 3 * (time.thread_time() - started))
+
     def _test(self, case: Case) -> Failure | None:
         with contextlib.suppress(Inconclusive):
             if self.best.failure.kind != "wrong result" or not _has_loop(case.program):
                 return self.bench.test(case)
-            judgement = self.bench.judge(case)  # an edit may have made a loop endless
+            judgement = self._impatient.judge(case)
             return None if judgement.may_be_endless else self.bench.test(case, judgement)
         return None
 

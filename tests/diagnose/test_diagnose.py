@@ -103,7 +103,7 @@ def test_an_endless_loop_is_not_blamed_on_the_compiler(command, write, survivors
     )
     _, report = command("diagnose", "--ignore-table", "--hang-after", "3", "--out", "out", script)
     assert (report["faults"], report["files"], survivors()) == ([], [], [])
-    assert "a loop too long to follow" in str(report["last_run"]["not_judged"])
+    assert "a loop that may be endless" in str(report["last_run"]["not_judged"])
 
 
 def test_an_interrupt_keeps_the_best_result_so_far(write, tmp_path, needs_fault, survivors):

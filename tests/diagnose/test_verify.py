@@ -48,7 +48,7 @@ def test_a_fault_deep_in_bfloat16_layers_is_found_under_pytest(command, write, n
         def model(w, x):
             for _ in range(12):
                 x = jnp.tanh(x @ w)
-            x = x[0].astype(np.float32) * 3
+            x = x[0].astype(np.float32) @ w.astype(np.float32)
             return x.at[1:].set(x[:-1])[None]
 
         def test_shape():
@@ -58,7 +58,8 @@ def test_a_fault_deep_in_bfloat16_layers_is_found_under_pytest(command, write, n
     )
     code, report = command("verify", "--ignore-table", "-m", "pytest", "-q", "test_model.py")
     assert (code, report["returncode"]) == (1, 0)
-    assert report["findings"][0]["lines"][0].endswith("test_model.py:7")
+    (finding,) = report["findings"]
+    assert finding["seen_in"] == "piece" and finding["lines"][0].endswith("test_model.py:7")
 
 
 def test_a_call_outside_the_sample_is_judged_on_request_even_in_a_child(
