@@ -1,4 +1,4 @@
-"""Shifts an array by one place. jaxlib gets this wrong from 0.4.36 to 0.12.1, on any CPU."""
+"""Shifts an array by one place. jaxlib gets this wrong from 0.4.35 to 0.12.1, on any CPU."""
 
 import jax
 import jax.numpy as jnp
