@@ -35,7 +35,8 @@ from safecast.frameworks.jax.rewrite import rewrite
 from safecast.table.vocabulary import DTYPES
 
 INSTALL = "import safecast; safecast.install(); "
-WORK = "import jax, resource; jax.jit(lambda x: abs(x) >= 0)(1.0); "
+# The tanh makes the unguarded run load LLVM too: XLA folds the faulty part to a constant.
+WORK = "import jax; jax.jit(lambda x: (abs(x) >= 0, jax.lax.tanh(x)))(jax.numpy.ones(8)); "
 PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 
 

@@ -60,7 +60,7 @@ def test_the_sve_rule_is_inactive_without_sve(lab):
     done = lab("neoverse-n1", "jax==0.5.0").run("-m", "safecast", "doctor", "--json")
     rules = {rule["id"]: rule for rule in json.loads(done.stdout)["rules"]}
     assert rules["sve-bf16-convert"]["state"] == "inactive"
-    assert rules["sve-bf16-convert"]["reason"] == "the target lacks sve"
+    assert rules["sve-bf16-convert"]["reason"] == "the target lacks svebf16"
 
 
 @pytest.mark.parametrize(
