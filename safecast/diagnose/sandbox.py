@@ -1,71 +1,95 @@
-"""A worker that is cheap to lose: it is forked from a process that has imported jax already."""
+"""A worker that is cheap to lose: it is forked from a server that has imported jax already.
+
+The server is not a `Worker`, which has a thread: under QEMU, the fork of a process with threads
+aborts when it starts one of its own.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
+import resource
 import signal
+import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Mapping
-from multiprocessing.connection import Pipe
-from typing import Any, cast
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
 
-from safecast.conformance.workers import Died, Hung, Raised, Worker
+from safecast.conformance.workers import Died, Hung, Raised
 
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:];"
+    "from safecast.diagnose.sandbox import _serve; _serve(int(sys.argv[1]))"
+)
 _OUTPUT_KEPT = 2000
 _FAILURES: Mapping[str, Callable[..., Exception]] = {"died": Died, "hung": Hung, "raised": Raised}
 
 
 class Sandbox:
-    """Like `Worker`, but a start does not count against a call's timeout."""
+    """Starts on the first call. A start does not count against the call's timeout."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
-        self._parent = Worker(env)
-        self._is_idle = False
+        self._env = env
+        self._server: subprocess.Popen[bytes] | None = None
 
     def call(self, function: str, *args: Any, timeout: float) -> Any:
         """Calls a function of `compiler` by name, as this process does not import jax."""
-        self._is_idle = False
-        outcome, value = self._parent.call(_relay, function, args, timeout)
-        self._is_idle = True
+        server = self._server or self._start()
+        try:
+            self._pipe.send((function, args, timeout))
+            outcome, value = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self.close()
+            raise Died(server.returncode, "") from None
+        except BaseException:
+            self.close()
+            raise
         if outcome in _FAILURES:
             raise _FAILURES[outcome](*value)
         return value
 
     def close(self) -> None:
-        try:
-            if self._is_idle:  # else the fork ends by itself, a moment after its parent
-                self._parent.call(_end_fork)
-        finally:
-            self._parent.close()
+        server, self._server = self._server, None
+        if server:
+            self._pipe.close()  # at which the server ends its fork, and then itself
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(5)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            self._server = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                env={**os.environ, **self._env},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is the owner's to handle
+            )
+        return self._server
 
 
 class _Fork:
-    current: _Fork | None = None
-
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, owner: Connection) -> None:
         self.pipe, theirs = Pipe()
-        self.output = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
-        self.pid = os.fork()
-        if self.pid == 0:
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
+        self._pid = os.fork()
+        if self._pid == 0:
             try:
                 self.pipe.close()
-                self._serve(module, theirs)
+                owner.close()
+                self._answer(module, theirs)
             finally:
                 os._exit(1)
         theirs.close()
 
-    def _serve(self, module: Any, pipe: Any) -> None:
-        def exit_with_owner() -> None:
-            os.read(0, 1)
-            os._exit(1)
-
-        threading.Thread(target=exit_with_owner, daemon=True).start()
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(self.output.fileno(), stream.fileno())
+    def _answer(self, module: Any, pipe: Connection) -> None:
+        os.dup2(self._output.fileno(), sys.stderr.fileno())
         while True:
             function, args = pipe.recv()
             try:
@@ -74,26 +98,33 @@ class _Fork:
                 pipe.send(("raised", (type(error).__name__, str(error))))
 
     def end(self) -> tuple[int, str]:
-        _Fork.current = None
-        os.kill(self.pid, signal.SIGKILL)
-        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        with self.pipe, self.output:
-            self.output.seek(max(0, self.output.seek(0, os.SEEK_END) - _OUTPUT_KEPT))
-            return status, self.output.read().decode(errors="replace")
+        os.kill(self._pid, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        with self.pipe, self._output as output:
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_KEPT))
+            return status, output.read().decode(errors="replace")
 
 
-def _relay(function: str, args: tuple[Any, ...], timeout: float) -> tuple[str, Any]:
-    module = importlib.import_module("safecast.diagnose.compiler")
-    fork = _Fork.current = _Fork.current or _Fork(module)
-    with contextlib.suppress(EOFError, ConnectionError):
-        fork.pipe.send((function, args))
-        if fork.pipe.poll(timeout):
-            return cast(tuple[str, Any], fork.pipe.recv())
+def _serve(descriptor: int) -> None:
+    from safecast.diagnose import compiler
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    owner, fork = Connection(descriptor), None
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            function, args, timeout = owner.recv()
+            fork = fork or _Fork(compiler, owner)
+            try:
+                fork.pipe.send((function, args))
+                if fork.pipe in wait([fork.pipe, owner], timeout):
+                    answer = fork.pipe.recv()
+                else:
+                    fork.end()
+                    answer, fork = ("hung", (f"no answer in {timeout:.0f} s",)), None
+            except (EOFError, ConnectionError):
+                answer, fork = ("died", fork.end() if fork else ()), None
+            owner.send(answer)
+            del args, answer  # they may be large
+    if fork:
         fork.end()
-        return "hung", (f"no answer in {timeout:.0f} s",)
-    return "died", fork.end()
-
-
-def _end_fork() -> None:
-    if _Fork.current:
-        _Fork.current.end()
+    os._exit(0)
