@@ -60,6 +60,13 @@ def test_the_sve_rule_needs_the_feature_and_the_release(cpuinfo, version, affect
     assert is_affected("sve-bf16-convert", machine, version) is affected
 
 
+def test_lifting_xlas_cap_brings_the_sve_rule_back(monkeypatch):
+    machine = linux.from_cpuinfo("aarch64", NEOVERSE_N2)
+    assert not is_affected("sve-bf16-convert", machine, "0.6.0")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_max_isa=SVE2")
+    assert is_affected("sve-bf16-convert", machine, "0.6.0")
+
+
 @pytest.mark.parametrize(
     ("machine", "version", "affected"),
     [
