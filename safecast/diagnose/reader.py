@@ -40,7 +40,7 @@ class _Reader:
             for op in module.body.operations
             if op.operation.name == "func.func"
         }
-        self._lines: dict[Any, str | None] = {}
+        self._lines: dict[str, str | None] = {}
         self._count = 0
 
     def block(self, region: Any, scope: dict[Any, Value], line: str | None) -> Block:
@@ -91,9 +91,9 @@ class _Reader:
         return [scope[operand] for operand in terminator.operands]
 
     def _line(self, op: Any, outer_line: str | None) -> str | None:
-        location = op.location
+        location = str(op.location)
         if location not in self._lines:
-            frames = re.findall(r'"([^"]+)":(\d+):\d+', str(location))
+            frames = re.findall(r'"([^"]+)":(\d+):\d+', location)
             self._lines[location] = user_line((f, int(n)) for f, n in frames if _is_users(f))
         return self._lines[location] or outer_line
 
