@@ -136,6 +136,17 @@ def add_convolution_kinds():
          right=np.concatenate([zero, x[:, :, 3:], zero], 2))  # fmt: skip
 
 
+def add_sub_byte_kinds(dtype):
+    x = (np.arange(24).reshape(4, 6) % 7).astype(dtype)
+    kind(f"{x.dtype} reshape", lambda x: x.reshape(-1), x)
+    kind(f"{x.dtype} transpose", lambda x: x.T, x)
+    kind(f"{x.dtype} element", lambda x: x[1, 2], x)
+    kind(f"{x.dtype} from a transpose", lambda x: (x.T + 1).astype(dtype), x.astype(np.int32) - 1)
+    kind(f"{x.dtype} row update", lambda x: x.at[1].set(x[0]), x, right=x[[0, 0, 2, 3]])
+
+
+add_sub_byte_kinds(ml_dtypes.int4)
+add_sub_byte_kinds(ml_dtypes.uint4)
 add_8_bit_kinds(np.int8)
 add_8_bit_kinds(np.uint8)
 add_update_kinds()

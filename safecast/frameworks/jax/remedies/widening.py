@@ -16,6 +16,7 @@ from safecast.frameworks.jax.dtypes import (
 )
 from safecast.frameworks.jax.ops import body_ops, name_of
 from safecast.frameworks.jax.remedies.converts import convert_through_float32
+from safecast.frameworks.jax.vocabulary import RESHAPING
 
 Cast = Callable[[Tensor, str], Tensor]
 
@@ -60,6 +61,8 @@ def _convert_visibly(x: Tensor, dtype: str) -> Tensor:
     """XLA undoes a bare widen, add, narrow of integers. A mask stops it; LLVM drops the mask."""
     if is_integer(dtype) and bits(dtype) < bits(x.dtype):
         x &= 2 ** bits(dtype) - 1
+        if bits(dtype) < 8 and x.site.name in RESHAPING:  # which XLA would move past the convert
+            x = x.barrier()
     return x.convert(dtype)
 
 
