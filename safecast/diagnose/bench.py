@@ -75,6 +75,12 @@ class Fault:
     case: Case
     failure: Failure
 
+    @property
+    def outline(self) -> list[tuple[str, ...]]:
+        """The ops with their dtypes, by which two shrunken faults are told apart."""
+        ops = (op for op in self.case.program.walk() if op.name != "constant")
+        return [(op.label, *(v.type.dtype for v in (*op.operands, *op.results))) for op in ops]
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -204,6 +210,11 @@ class Bench:
                 raise Inconclusive("a loop that may be endless") from None
             return Failure("hang", str(hang))
         return compare(judgement.expected, outputs)
+
+    def passes(self, case: Case) -> bool:
+        with contextlib.suppress(Inconclusive):
+            return self.test(case) is None
+        return False
 
     def interpreted(self, case: Case) -> list[Array] | None:
         """By the StableHLO reference interpreter, if it is quick enough and knows the ops."""

@@ -91,7 +91,7 @@ def pretty(text: str) -> str:
             module = ir.Module.parse(text)
         except ir.MLIRError as error:
             raise SafecastError(str(error)) from None
-        return str(body_ops(module.operation.regions[0])[0]).strip()
+        return "\n".join(str(op).strip() for op in body_ops(module.operation.regions[0]))
 
 
 def matching(text: str, rules: Sequence[Rule]) -> list[str]:

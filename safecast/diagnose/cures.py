@@ -9,7 +9,7 @@ from typing import Any
 from safecast.diagnose.bench import Bench
 from safecast.diagnose.program import CONTROL_FLOW, Block, Op, Value
 from safecast.frameworks.jax.dtypes import bits
-from safecast.frameworks.jax.vocabulary import VOCABULARY
+from safecast.frameworks.jax.vocabulary import ELEMENTWISE, MOVEMENT, VOCABULARY
 
 Table = dict[str, Any]
 
@@ -36,6 +36,7 @@ _USUAL = {
     **dict.fromkeys(("edge_padding_high", "edge_padding_low", "interior_padding", "padding"), 0),
     **dict.fromkeys(("base_dilations", "lhs_dilation", "rhs_dilation", "window_dilations"), 1),
 }
+_EVERYDAY_DTYPES = {"bool", "int32", "int64", "float32", "float64"}
 _NOTABLE_SIZE, _NOTABLE_RANK, _NOTABLE_OPERANDS, _DEEPEST = 256, 5, 8, 5
 
 GENERIC_REMEDIES = (
@@ -75,16 +76,30 @@ def candidates(bench: Bench, program: Block) -> Iterator[Cure]:
     yield from _on_operands("operand-fence", ops)
     yield from _on_operands("disguise-operands", ops)
     yield from (Cure({"name": "isolate"}, (op,)) for op in ops)
-    yield from _options(bench, _SWITCHES, ops[0])
+    root = _most_telling(ops)
+    yield from _options(bench, _SWITCHES, root)
     for name in bench.passes_that_act(program):
-        yield Cure({"name": "disable-passes", "passes": [name]}, (ops[0],))
-    yield from _options(bench, _LAST_RESORTS, ops[0])
+        yield Cure({"name": "disable-passes", "passes": [name]}, (root,))
+    yield from _options(bench, _LAST_RESORTS, root)
     # No flag helps where an op's own lowering is wrong, but another way to write the op may.
     for name, spec in VOCABULARY.remedies.items():
         if name not in GENERIC_REMEDIES and not spec.required:
             yield from (
                 Cure({"name": name}, (op,)) for op in ops if op.name in (spec.ops or VOCABULARY.ops)
             )
+
+
+def _most_telling(ops: Sequence[Op]) -> Op:
+    """An option changes a whole program, so it is keyed to an op that few programs hold."""
+    if ops[0].name not in CONTROL_FLOW:
+        return ops[0]
+    unusual = (op for op in ops if op.name not in CONTROL_FLOW and not _is_everyday(op))
+    return next(unusual, ops[0])
+
+
+def _is_everyday(op: Op) -> bool:
+    dtypes = {value.type.dtype for value in (*op.operands, *op.results)}
+    return op.name in (*ELEMENTWISE, *MOVEMENT) and dtypes <= _EVERYDAY_DTYPES
 
 
 def _on_operands(name: str, ops: Sequence[Op]) -> Iterator[Cure]:
@@ -107,7 +122,17 @@ def _is_narrow(op: Op) -> bool:
 
 def patterns(program: Block, cure: Cure, breadth: str) -> list[Table]:
     describer = _Describer(program.producers(), BREADTHS.index(breadth))
-    return [describer.op(op, op.results[0], 1) for op in cure.anchors]
+    found = [describer.op(op, op.results[0], 1) for op in cure.anchors]
+    if breadth != BREADTHS[-1]:
+        for op, pattern in zip(cure.anchors, found, strict=True):
+            if outer := _enclosing(program, op):
+                pattern["attrs"] = {**pattern.get("attrs", {}), "inside": outer.name}
+    return found
+
+
+def _enclosing(program: Block, op: Op) -> Op | None:
+    outers = (outer for outer in program.walk() if outer.name in CONTROL_FLOW)
+    return next((outer for outer in outers if any(op in r.ops for r in outer.regions)), None)
 
 
 @dataclass(frozen=True)

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from safecast._errors import SafecastError
 from safecast._guard import decide, load_table
-from safecast.diagnose import cures, documents
-from safecast.diagnose.bench import Bench, Budget, Fault, Inconclusive
+from safecast.diagnose import documents
+from safecast.diagnose.bench import Budget
 from safecast.diagnose.exhibit import Exhibit
 from safecast.diagnose.launch import Launch
 from safecast.diagnose.rule_file import Draft, host_facts, rule_file
 from safecast.diagnose.session import Session
 from safecast.diagnose.shrink_data import make_up_values, shrink_data
+from safecast.diagnose.trials import Trials
 from safecast.diagnose.verification import Finding, Verification
 
 RULE_FILE = "rule.toml"
@@ -79,7 +78,7 @@ def write_folder(diagnosis: Diagnosis, folder: Path, keep_data: bool) -> list[Pa
 class Doctor:
     def __init__(self, session: Session, launch: Launch) -> None:
         self._session, self._launch, self._progress = session, launch, session.progress
-        self._numbers = itertools.count()
+        self._trials = Trials(session.scratch, session.progress)
         self.diagnosis = Diagnosis()
 
     def diagnose(self) -> None:
@@ -149,7 +148,7 @@ class Doctor:
                     force=frozenset({name}),
                     disable=frozenset(rules) - {name},
                 )
-                if _is_cured(replace(bench, settings=only), failing):
+                if replace(bench, settings=only).passes(failing.case):
                     state, reason = states[name]
                     fault.known_as = name
                     fault.advice = {
@@ -161,11 +160,11 @@ class Doctor:
 
     def _cure(self, fault: Investigation, exhibit: Exhibit) -> Verification | None:
         """The run of the user's program that proves a rule."""
-        for draft in itertools.islice(self._drafts(fault.finding, exhibit), _MOST_PROOFS):
+        for draft in itertools.islice(self._trials.drafts(fault.finding, exhibit), _MOST_PROOFS):
             fault.draft = draft
             self._progress(f"proving {draft.cure}")
             settings = self._launch.settings.with_arguments(
-                rules=self._write(self.diagnosis.drafts)
+                rules=self._trials.write(self.diagnosis.drafts)
             )
             rerun = self._run(replace(self._launch, settings=settings))
             if not any(_is_same(finding, fault.finding) for finding in rerun.findings):
@@ -174,34 +173,6 @@ class Doctor:
                 return rerun
             fault.draft = None
         return None
-
-    def _drafts(self, finding: Finding, exhibit: Exhibit) -> Iterator[Draft]:
-        """Rules that cure both the shrunken program and the one that it came from."""
-        bench, small = finding.shrinker.bench, exhibit.fault
-
-        def under(draft: Draft) -> Bench:
-            return replace(
-                bench, settings=bench.settings.with_arguments(rules=self._write([draft]))
-            )
-
-        for cure in cures.candidates(bench, small.case.program):
-            self._progress(f"trying {cure}")
-            ladder = [cures.patterns(small.case.program, cure, b) for b in cures.BREADTHS]
-            if not _is_cured(narrowest := under(Draft(exhibit, cure, ladder[0])), small):
-                continue
-            outputs = narrowest.run(small.case)
-            for position, match in enumerate(ladder):
-                draft = Draft(exhibit, cure, match, outputs)
-                if match in ladder[:position]:
-                    continue
-                trial = under(draft)
-                if _is_cured(trial, finding.found) and _is_cured(trial, small):
-                    yield draft
-
-    def _write(self, drafts: Sequence[Draft]) -> Path:
-        path = self._session.scratch / f"trial-{next(self._numbers)}.toml"
-        path.write_text(rule_file(drafts), encoding="utf-8")
-        return path
 
     def _wrap_up(self) -> None:
         """Takes a few seconds more to turn the smallest failing program so far into documents."""
@@ -223,23 +194,6 @@ def _returncode(run: Verification) -> int | None:
     return run.ending.returncode if run.ending else None
 
 
-def _is_cured(bench: Bench, fault: Fault) -> bool:
-    with contextlib.suppress(Inconclusive):
-        return bench.test(fault.case) is None
-    return False
-
-
 def _is_same(new: Finding, old: Finding) -> bool:
-    return (new.program, new.lines[:1], new.ops) == (
-        old.program,
-        old.lines[:1],
-        old.ops,
-    ) and _dtypes(new) == _dtypes(old)
-
-
-def _dtypes(finding: Finding) -> set[str]:
-    return {
-        v.type.dtype
-        for op in finding.fault.case.program.walk()
-        for v in (*op.operands, *op.results)
-    }
+    is_same_place = (new.program, new.lines[:1]) == (old.program, old.lines[:1])
+    return is_same_place and new.fault.outline == old.fault.outline

@@ -42,10 +42,11 @@ $results]
 
 
 def lower(context, *operands):
-    module = ir.Module.parse(PROGRAM.replace("@main", "private @program"))
-    (function,) = module.body.operations
-    function.operation.clone(ir.InsertionPoint(context.module_context.module.body))
-    return func.CallOp(function.type.results, "program", list(operands)).results
+    module = ir.Module.parse(PROGRAM.replace("@main", "private @faulty"))
+    for function in module.body.operations:
+        function.operation.clone(ir.InsertionPoint(context.module_context.module.body))
+    results = module.body.operations[0].type.results
+    return func.CallOp(results, "faulty", list(operands)).results
 
 
 jax.config.update("jax_enable_x64", True)

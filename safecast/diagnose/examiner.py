@@ -13,7 +13,7 @@ from safecast.diagnose.literals import Array, type_of_array
 from safecast.diagnose.program import CONTROL_FLOW, Block, Case, Value
 
 INTERPRETER, OP_BY_OP = "the StableHLO reference interpreter", "XLA op by op, unoptimised"
-SIDES_WITH_COMPILER = "gives the same wrong result"
+_RIGHT, _SAME = "gives the right result", "gives the same wrong result"
 
 # A result counts as judged if no more than this share of its elements have a useless bound.
 _LOOSE_SHARE = 0.1
@@ -35,6 +35,9 @@ class Examiner:
     def replay(self, case: Case) -> Sighting | None:
         case = pieces.replayable(self._bench, case)
         failure = self._bench.test(case)
+        if not failure and any(op.is_inlined for op in case.program.walk(bodies=True)):
+            case = replace(case, program=case.program.with_calls())
+            failure = self._bench.test(case)
         return Sighting(Fault(case, failure), "replay") if failure else None
 
     def examine(self, case: Case, outputs: list[Array] | None) -> Sighting | None:
@@ -103,8 +106,13 @@ def second_opinions(bench: Bench, case: Case) -> dict[str, str]:
         if outputs is None:
             return "cannot run it"
         if compare(expected, outputs) is None:
-            return "gives the right result"
+            return _RIGHT
         is_same = compiled and [a.tobytes() for a in outputs] == [a.tobytes() for a in compiled]
-        return SIDES_WITH_COMPILER if is_same else "gives yet another result"
+        return _SAME if is_same else "gives yet another result"
 
     return {INTERPRETER: opinion(bench.interpreted(case)), OP_BY_OP: opinion(bench.op_by_op(case))}
+
+
+def is_disputed(opinions: dict[str, str]) -> bool:
+    """The interpreter shares code with XLA's constant folder, so its word alone does not acquit."""
+    return opinions[INTERPRETER] == _SAME and opinions[OP_BY_OP] != _RIGHT

@@ -31,6 +31,10 @@ class Op:
     """In the user's source."""
     literal: Array | None = None
     """A constant's value."""
+    is_inlined: bool = False
+    """The user's program had it in a function of its own."""
+    is_called: bool = False
+    """It is printed in a function of its own, since some faults need a call."""
 
     def integers(self, name: str, default: Iterable[int] = ()) -> list[int]:
         """An attribute's integers, flattened. "a.b" is the field b of the attribute a."""
@@ -137,8 +141,16 @@ class Block:
         renamed.update(zip(self.params, arguments, strict=True))
         return self.mapped(lambda value: renamed.setdefault(value, Value(value.type)))
 
+    def with_calls(self) -> Block:
+        """With a call for each op that was inlined."""
+
+        def called(op: Op) -> Op:
+            return replace(op, is_called=op.is_inlined and op.name != "constant")
+
+        return self.mapped(lambda value: value, called)
+
     def text(self) -> str:
-        return _Printer().function(self)
+        return "\n".join(_Printer("main").functions(self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,13 +184,23 @@ def lone(op: Op) -> Block:
 class _Printer:
     """Writes MLIR's generic form, which is the same for every op and release."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._names: dict[Value, str] = {}
         self._numbers = itertools.count()
+        self._callees: list[str] = []
 
-    def function(self, block: Block) -> str:
-        header = f"func.func @main({self._params(block)}) -> ({_types(block.results)})"
-        return f"{header} {{\n{self._body(block, 'func')}}}"
+    def functions(self, block: Block) -> list[str]:
+        """The block's own, then those that it calls."""
+        symbol = "@main" if self._name == "main" else f"private @{self._name}"
+        header = f"func.func {symbol}({self._params(block)}) -> ({_types(block.results)})"
+        return [f"{header} {{\n{self._body(block, 'func')}}}", *self._callees]
+
+    def _call_of(self, op: Op) -> Op:
+        name = f"{self._name.replace('main', 'callee')}_{len(self._callees)}"
+        callee = lone(replace(op, is_called=False))
+        self._callees += _Printer(name).functions(callee)
+        return Op("call", callee.params, op.results, {"callee": f"@{name}"}, dialect="func")
 
     def _define(self, value: Value) -> str:
         name = self._names[value] = f"%v{next(self._numbers)}"
@@ -196,6 +218,7 @@ class _Printer:
         return f'{ops}"{dialect}.return"{results} -> ()\n'
 
     def _op(self, op: Op) -> str:
+        op = self._call_of(op) if op.is_called else op
         regions = ", ".join(
             f"{{\n^bb0({self._params(r)}):\n{self._body(r, 'stablehlo')}}}" for r in op.regions
         )

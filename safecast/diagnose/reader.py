@@ -41,7 +41,7 @@ class _Reader:
             if op.operation.name == "func.func"
         }
         self._lines: dict[str, str | None] = {}
-        self._count = 0
+        self._count = self._call_depth = 0
 
     def block(self, region: Any, scope: dict[Any, Value], line: str | None) -> Block:
         params = _define(region.blocks[0].arguments, scope)
@@ -62,9 +62,10 @@ class _Reader:
                 callee = ir.FlatSymbolRefAttr(op.attributes[_CALLEES[name]]).value
                 inner = self.functions[callee].regions[0]
                 arguments = dict(zip(inner.blocks[0].arguments, operands, strict=True))
-                scope.update(
-                    zip(op.results, self._inline(inner, arguments, line, ops), strict=True)
-                )
+                self._call_depth += 1
+                returned = self._inline(inner, arguments, line, ops)
+                self._call_depth -= 1
+                scope.update(zip(op.results, returned, strict=True))
             elif name in _ANNOTATIONS or attrs.get("call_target_name") in _ANNOTATION_TARGETS:
                 scope[op.results[0]] = operands[0]
             else:
@@ -86,6 +87,7 @@ class _Reader:
                             dialect,
                             line,
                             literal,
+                            is_inlined=self._call_depth > 0,
                         )
                     )
         return [scope[operand] for operand in terminator.operands]

@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from safecast.diagnose.judge import is_inexact
+from safecast.diagnose.judge.bounded import working_dtype
 from safecast.diagnose.literals import Array, is_splat, numpy_dtype, period, type_of_array
 from safecast.diagnose.program import Case, Op, Value
 from safecast.diagnose.shrink_ops import Shrinker, shrink_ops
@@ -45,7 +46,7 @@ def holds_users_data(case: Case) -> bool:
 @functools.cache
 def _patterns(dtype: str) -> list[Array]:
     """Short lists to fill tensors with, plainest first. Odd lengths make rows differ."""
-    lists: list[Sequence[float]] = [
+    lists: list[Sequence[complex]] = [
         [1, 2, 3],
         range(7),
         [1],
@@ -70,13 +71,16 @@ def _patterns(dtype: str) -> list[Array]:
             [least],
             [-least],
             [float(info.tiny)],
+            [-float(info.tiny)],
         ]
+        if dtype.startswith("complex"):
+            lists += [[3 + 4j], [1 + 2j, -2 + 1j, -1 - 3j]]
     elif dtype == "bool":
         lists = [[1, 0, 0], [1], [0], [0, 1, 1]]
     else:
         limits = ml_dtypes.iinfo(numpy_dtype(dtype))
         lists += [[limits.max], [limits.min], [limits.max, limits.max // 2, limits.min], [8], [100]]
-    wide = np.float64 if is_inexact(dtype) else object
+    wide = working_dtype(dtype) if is_inexact(dtype) else object
     with np.errstate(all="ignore"):
         return [_cast(np.array(numbers, wide), dtype) for numbers in lists]
 

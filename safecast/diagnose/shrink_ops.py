@@ -44,15 +44,19 @@ class Shrinker:
         return True
 
     @functools.cached_property
-    def _impatient(self) -> Bench:
-        """Edits often make a loop endless. One that outlasts the original by far counts as such."""
+    def _impatient(self) -> Bench | None:
+        """Edits often make a loop endless, and no cure can be shown on such a program.
+
+        A loop that outlasts the original by far counts as endless. None if the original may be.
+        """
         started = time.thread_time()
-        self.bench.judge(self.case)
+        if self.bench.judge(self.case).may_be_endless and self.best.failure.kind != "wrong result":
+            return None
         return replace(self.bench, loop_seconds=0.05 + 3 * (time.thread_time() - started))
 
     def _test(self, case: Case) -> Failure | None:
         with contextlib.suppress(Inconclusive):
-            if self.best.failure.kind != "wrong result" or not _has_loop(case.program):
+            if not _has_loop(case.program) or self._impatient is None:
                 return self.bench.test(case)
             judgement = self._impatient.judge(case)
             return None if judgement.may_be_endless else self.bench.test(case, judgement)
@@ -90,6 +94,7 @@ def shrink_ops(shrinker: Shrinker) -> None:
                 return
             if not (shrinker.repeat(_bypasses) | _fold_constants(shrinker)):
                 shrinker.repeat(_fewer_results)
+                shrinker.repeat(_fewer_calls)
                 return
 
 
@@ -120,6 +125,12 @@ def _keep_one_wrong_result(shrinker: Shrinker) -> None:
 def _fewer_results(program: Block) -> Iterator[Block]:
     for position in range(len(program.results)):
         yield replace(program, results=program.results[:position] + program.results[position + 1 :])
+
+
+def _fewer_calls(program: Block) -> Iterator[Block]:
+    for op in program.walk(bodies=True):
+        if op.is_called:
+            yield program.spliced(op, [replace(op, is_called=False)], op.results)
 
 
 def _constant_ops(program: Block) -> list[Op]:
@@ -236,7 +247,7 @@ def _without_carry(program: Block, loop: Op, position: int) -> Block:
 
 
 def _bypasses(program: Block) -> Iterator[Block]:
-    """An op gives way to an operand of its own type; within a loop or branch, to ones too."""
+    """An op gives way to an operand of its own type; within a loop or branch, to 1 or 0 too."""
     for op in reversed(list(program.walk())):
         if len(op.results) == 1 and op.name != "constant":
             (result,) = op.results
@@ -244,8 +255,9 @@ def _bypasses(program: Block) -> Iterator[Block]:
                 if operand.type == result.type:
                     yield program.spliced(op, [], [operand])
             if op not in program.ops:
-                ones = np.ones(result.type.shape, numpy_dtype(result.type.dtype))
-                yield program.spliced(op, [constant(result, ones, op.line)], [result])
+                for number in (1, 0):
+                    filled = np.full(result.type.shape, number, numpy_dtype(result.type.dtype))
+                    yield program.spliced(op, [constant(result, filled, op.line)], [result])
 
 
 def _fold_constants(shrinker: Shrinker) -> bool:

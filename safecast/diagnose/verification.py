@@ -12,13 +12,7 @@ from safecast._errors import KnownFaultError
 from safecast._settings import Settings
 from safecast.conformance.workers import CallFailed
 from safecast.diagnose.bench import Bench, Fault, Inconclusive, Lab
-from safecast.diagnose.examiner import (
-    INTERPRETER,
-    SIDES_WITH_COMPILER,
-    Examiner,
-    Sighting,
-    second_opinions,
-)
+from safecast.diagnose.examiner import Examiner, Sighting, is_disputed, second_opinions
 from safecast.diagnose.journal import COMPILING, Compiled, Journal
 from safecast.diagnose.launch import Ending
 from safecast.diagnose.literals import Array, numpy_dtype, type_of_array
@@ -26,6 +20,7 @@ from safecast.diagnose.program import Block, Case
 from safecast.diagnose.shrink_ops import FEW_OPS, Shrinker, shrink_ops
 
 MAX_TENSOR_ELEMENTS = 2**25
+_ENDED = "the program ended there"
 
 
 @dataclass
@@ -106,7 +101,7 @@ class Verifier:
                 self._leave(key, "stopped before the end")
 
     def _failed_calls(self, ending: Ending) -> dict[str, tuple[int, str]]:
-        failed = {busy.key: (busy.call, "the program ended there") for busy in ending.unfinished}
+        failed = {busy.key: (busy.call, _ENDED) for busy in ending.unfinished}
         for key, call in self._journal.entries("error"):
             kind, message = self._journal.read(key, call, "error") or ("", "")
             if kind == KnownFaultError.__name__:
@@ -161,6 +156,8 @@ class Verifier:
         sighting = examiner.replay(_case(program, inputs or ones))
         if not sighting:
             self._leave(key, f"{what}, but a replay shows no fault of the compiler")
+            # None of the user's code runs during a compile.
+            self.result.is_failure_unexplained |= (call, what) == (COMPILING, _ENDED)
         return sighting
 
     def _finding(self, bench: Bench, compiled: Compiled, call: int, sighting: Sighting) -> Finding:
@@ -178,7 +175,7 @@ class Verifier:
         shrink_ops(finding.shrinker)
         if kind == "wrong result":
             finding.opinions = second_opinions(finding.shrinker.bench, finding.fault.case)
-            if finding.opinions[INTERPRETER] == SIDES_WITH_COMPILER:
+            if is_disputed(finding.opinions):
                 doubt = f"the judges disagree on {', '.join(finding.ops)}"
         elif kind == "hang" and len(finding.ops) > FEW_OPS:
             doubt = "slow rather than stuck, as no small part of it hangs; raise --hang-after"

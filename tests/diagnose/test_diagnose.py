@@ -60,6 +60,36 @@ def test_two_faults_get_two_rules_and_nothing_of_the_users_gets_out(
     assert "safecast" not in files["reproducer.py"]
 
 
+def test_two_faults_in_one_program_get_a_rule_each(command, write, needs_fault):
+    needs_fault("nan-at-least-zero")
+    needs_fault("update-overwrites-its-source")
+    script = write(
+        "both.py",
+        """\
+        import jax, numpy as np
+        both = jax.jit(lambda x: (abs(x) >= 0, x.at[1:].set(x[:-1])[None]))
+        signs, shifted = both(np.float32([1, 2, 3, np.nan]))
+        assert (signs.tolist(), shifted.tolist()) == ([True, True, True, False], [[1, 1, 2, 3]])
+        """,
+    )
+    code, report = command("diagnose", "--ignore-table", "--out", "out", script)
+    assert (code, report["verdict"], report["last_run"]["returncode"]) == (0, "cured", 0)
+    assert [fault["proven"] for fault in report["faults"]] == [True, True]
+
+
+def test_a_fault_that_the_reference_interpreter_shares_is_found(command, write, needs_fault):
+    needs_fault("unsigned-constant-start")
+    script = write(
+        "index.py",
+        """\
+        import jax, numpy as np
+        jax.jit(lambda x: jax.lax.dynamic_slice(x, [np.uint8(200)], [1]))(np.arange(256))
+        """,
+    )
+    code, report = command("verify", "--ignore-table", script)
+    assert (code, [finding["ops"] for finding in report["findings"]]) == (1, [["dynamic_slice"]])
+
+
 def test_a_known_fault_is_named(command, write, tmp_path, needs_fault):
     needs_fault("nan-at-least-zero")
     code, report = command("diagnose", "--out", "out", write("nan.py", NAN_TEST))

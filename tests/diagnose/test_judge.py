@@ -13,6 +13,7 @@ from safecast.diagnose.reader import read
 
 random = np.random.default_rng(0)
 X = random.normal(size=(6, 8)).astype(np.float32)
+Z = X[:3] + 1j * X[3:]
 IMAGE = random.normal(size=(2, 4, 7, 6)).astype(np.float32)
 BYTES = random.integers(-128, 128, (6, 8), np.int8)
 AT = np.array([5, 0, 5, 2, 9, -1], np.int32)
@@ -68,6 +69,8 @@ FORMS = {
     "integer dot": (lambda n: lax.dot(n, n.T, preferred_element_type=np.int32), BYTES),
     "dilated convolution": (lambda x: convolve(x, lhs_dilation=(2, 1), rhs_dilation=(1, 2)), IMAGE),
     "grouped convolution": (jax.grad(lambda x: convolve(x, feature_group_count=2).sum()), IMAGE),
+    "complex roots": (lambda z: (jnp.sqrt(z), lax.rsqrt(z), jnp.log(z), jnp.log1p(z)), Z),
+    "complex waves": (lambda z: (jnp.expm1(z), jnp.sin(z), jnp.tan(z), jnp.tanh(z)), Z),
     "fft": (lambda x: jnp.abs(jnp.fft.rfft(x)), X),
     "loop": (lambda x: lax.scan(lambda c, row: (c / 2 + row, c), x[0], x), X),
     "branch": (lambda x, i: lax.switch(i[1], [jnp.cos, jnp.negative], x), X, AT),
@@ -81,8 +84,8 @@ def test_xlas_result_is_accepted_and_a_nearby_one_is_not(form):
     outputs = map(np.asarray, jax.tree.leaves(jax.jit(function)(*inputs)))
     for bound, got in zip(judge(function, *inputs), outputs, strict=True):
         assert not bound.rejects(got).any()
-        is_float = got.dtype.kind == "f"
-        nearby = np.nan_to_num(got) * 1.01 + np.copysign(0.01, got) if is_float else ~got
+        is_float = got.dtype.kind in "fc"
+        nearby = np.nan_to_num(got) * 1.01 + np.copysign(0.01, got.real) if is_float else ~got
         assert bound.rejects(nearby).all()
 
 
@@ -94,6 +97,11 @@ def test_every_order_of_summation_is_accepted():
 def test_sums_of_small_whole_numbers_must_be_exact():
     (bound,) = judge(jnp.sum, np.ones(100_000, np.float32))
     assert bound.rejects(np.float32([100_000, 99_999])).tolist() == [False, True]
+
+
+def test_either_side_of_a_branch_cut_is_accepted():
+    (bound,) = judge(jnp.sqrt, np.complex64([-4, -4, -3 + 4j]))
+    assert bound.rejects(np.complex64([2j, -2j, 1 - 2j])).tolist() == [False, False, True]
 
 
 def test_excess_precision_is_accepted():

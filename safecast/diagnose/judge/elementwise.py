@@ -52,6 +52,11 @@ _GROWS_WITH_ARGUMENT = (
     "sinh",
 )
 _CANCELS_NEAR_ZEROS = ("acos", "acosh", "cosine", "digamma", "lgamma", "sine", "tan")
+# Those judged on complex numbers, each with the size beyond which an inner step may overflow.
+_ANALYTIC = {
+    **dict.fromkeys(("log", "log_plus_one", "rsqrt", "sqrt"), 1e15),
+    **dict.fromkeys(("cosine", "exponential_minus_one", "logistic", "sine", "tan", "tanh"), 20),
+}
 
 STEPS: Mapping[str, Function] = {
     "ceil": np.ceil,
@@ -102,6 +107,8 @@ def evaluate(op: Op, args: list[Bounded]) -> Bounded:
             return rounded(
                 value, np.abs(value) * np.expm1(args[0].slack), dtype, _APPROXIMATION_ULPS
             )
+        if name in _ANALYTIC:
+            return _analytic(name, dtype, *args)
         raise NotImplementedError
     if name in STEPS:
         value = STEPS[name](args[0].value)
@@ -209,6 +216,18 @@ def smooth(op: Op, function: Function, args: list[Bounded]) -> Bounded:
         share = 1 if name == "power" else 0.01
         result = result.unknown_where(x.slack > share * np.abs(x.value))
     return result
+
+
+def _analytic(name: str, dtype: str, z: Bounded) -> Bounded:
+    """Such a function moves furthest on the rim of a disc. A branch cut shows there as a jump."""
+    function, size, eps = SMOOTH[name], np.abs(z.value), format_of(dtype).eps
+    value, reach = function(z.value), z.slack + 4 * eps * size
+    rim = (z.value + reach * np.exp(2j * np.pi * step / 8) for step in range(8))
+    spread = functools.reduce(np.maximum, (np.abs(function(point) - value) for point in rim))
+    cancels = 0 if name in ("rsqrt", "sqrt") else _SPECIAL_ULPS * eps
+    is_tame = (size > 1e-15) & (size < _ANALYTIC[name]) & (reach < 0.01 * np.minimum(size, 1e3))
+    is_tame &= 2 * spread < 0.1 * (np.abs(value) + cancels)  # else a pole or a cut is near
+    return rounded(value, 2 * spread + cancels, dtype, _SPECIAL_ULPS).unknown_where(~is_tame)
 
 
 def _integer(name: str, dtype: str, args: list[Bounded]) -> Bounded:
