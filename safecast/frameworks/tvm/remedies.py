@@ -29,8 +29,9 @@ def _bounded(shift: Node, value: Node, amount: Node) -> Node:
     masked = amount & largest
     if nodes.kind(shift) == "shift_right" and nodes.element_type(shift).startswith("int"):
         return value >> (masked | tirx.Cast(nodes.dtype(amount), tirx.NE(masked, amount)) * largest)
-    kept = value * tirx.EQ(masked, amount).astype(nodes.dtype(amount))
-    return kept << masked if nodes.kind(shift) == "shift_left" else kept >> masked
+    shifted = value << masked if nodes.kind(shift) == "shift_left" else value >> masked
+    # Zeroed after the shift: before it, LLVM would branch around the load of a 64-bit value.
+    return shifted * tirx.EQ(masked, amount).astype(nodes.dtype(amount))
 
 
 def _calls_out(expression: Node) -> bool:
