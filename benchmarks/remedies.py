@@ -47,8 +47,8 @@ def rows(n: int, dtype: Any = np.float32, first: float = 1) -> Any:
     return tiled([first, *range(-3, 4), 2], dtype, n // 100, 100)
 
 
-def window(x: Any, **options: Any) -> Any:
-    return lax.reduce_window(x, 0.0, lax.add, (2, 1), (2, 1), "VALID", **options)
+def window(x: Any, padding: Any = "VALID", **options: Any) -> Any:
+    return lax.reduce_window(x, 0.0, lax.add, (2, 1), (2, 1), padding, **options)
 
 
 def convolve(x: Any, kernel: Any, padding: Any) -> Any:
@@ -100,18 +100,23 @@ CASES = [
                     tiled([8], ml_dtypes.float8_e8m0fnu, n)]),
     Case("keep-nan", "ynn-reduction-drops-nan", lambda x: x.max(1),
          lambda n: [rows(n, first=np.nan)], NO_YNNPACK),
-    Case("isolate", "ynn-maximum-drops-nan", lambda x: jnp.maximum(x, 0).sum(1),
+    Case("keep-nan, short rows", "ynn-reduction-drops-nan", lambda x: x.max(1),
+         lambda n: [rows(n, first=np.nan).reshape(-1, 4)], NO_YNNPACK),
+    Case("keep-nan, ReLU", "ynn-maximum-drops-nan", lambda x: jnp.maximum(x, 0).sum(1),
          lambda n: [rows(n, first=np.nan)], NO_YNNPACK),
+    Case("isolate", "ynn-zero-sign", lambda x: (1 / -x).min(1), lambda n: [rows(n)], NO_YNNPACK),
     Case("disguise-operands", "nan-at-least-zero", lambda x: jnp.abs(x) >= 0,
          lambda n: [rows(n, first=np.nan)], NO_SIMPLIFIER),
     Case("operand-barrier", "crop-merged-into-window",
-         lambda x: window(lax.pad(x, 0.0, [(-2, 0, 0), (0, 0, 0)])), lambda n: [rows(n)],
-         NO_SIMPLIFIER),
+         lambda x: window(lax.pad(x, 0.0, [(-2, 0, 0), (0, 0, 1)]), [(1, 0), (0, 0)]),
+         lambda n: [rows(n)], NO_SIMPLIFIER),
     Case("result-barrier", "overflow-taken-as-non-negative", lambda x: jnp.abs(x * x),
          lambda n: [rows(n, np.int32, 50000)], NO_SIMPLIFIER),
-    Case("operand-fence", "ynn-dot-last-rows", lambda m, x: jnp.square(m @ x.T).sum(0),
+    Case("disguise-reducer", "ynn-dot-last-rows", lambda m, x: jnp.square(m @ x.T).sum(0),
          lambda n: [np.eye(3, dtype=np.float32), tiled([1, 2, 3, 4], np.float32, n // 3, 3)],
          NO_YNNPACK),
+    Case("disguise-reducer, rank 7", "ynn-high-rank-product-sum", lambda x, y: (x * y).sum(3),
+         lambda n: [rows(n).reshape(-1, 1, 2, 2, 5, 5, 5)] * 2, NO_YNNPACK, {}, False),
     Case("update-from-memory", "update-overwrites-its-source",
          lambda x: x.at[1:].set(x[:-1])[None], lambda n: [rows(n)], NO_SIMPLIFIER),
     Case("clamp-starts", "nested-slices-unclamped", nested_slice,
@@ -156,7 +161,7 @@ def measure(case: Case, size: int) -> str:
 def main(chosen: list[str]) -> None:
     print(f"jax {jax.__version__}: guarded time over that of each other program")
     for case in CASES:
-        if not chosen or case.remedy in chosen:
+        if not chosen or case.remedy.partition(",")[0] in chosen:
             for size in (10**3, 10**6, 10**7):
                 print(f"{case.remedy:24} {size:.0e}  {measure(case, size)}", flush=True)
 

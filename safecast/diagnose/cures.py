@@ -41,7 +41,7 @@ _NOTABLE_SIZE, _NOTABLE_RANK, _NOTABLE_OPERANDS, _DEEPEST = 256, 5, 8, 5
 
 GENERIC_REMEDIES = (
     "convert-through-float32", "widen", "operand-barrier", "result-barrier", "operand-fence",
-    "disguise-operands", "isolate", "compile-options", "disable-passes",
+    "disguise-operands", "disguise-reducer", "isolate", "compile-options", "disable-passes",
 )  # fmt: skip
 BREADTHS = ("chain", "chain of any size", "chain through other ops", "op", "any such op")
 
@@ -73,6 +73,8 @@ def candidates(bench: Bench, program: Block) -> Iterator[Cure]:
         yield Cure({"name": "widen"}, tuple(narrow))
     yield from _on_operands("operand-barrier", ops)
     yield from (Cure({"name": "result-barrier"}, (op,)) for op in ops)
+    reductions = (op for op in ops if op.name in VOCABULARY.remedies["disguise-reducer"].ops)
+    yield from (Cure({"name": "disguise-reducer"}, (op,)) for op in reductions)
     yield from _on_operands("operand-fence", ops)
     yield from _on_operands("disguise-operands", ops)
     yield from (Cure({"name": "isolate"}, (op,)) for op in ops)

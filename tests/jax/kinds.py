@@ -78,6 +78,11 @@ def add_nan_kinds():
         wide = grid.astype(np.float32)
         kind(f"{grid.dtype} max keeps NaN", lambda x: x.max(1), grid, right=wide.max(1))
         kind(f"{grid.dtype} min keeps NaN", lambda x: x.min(0), grid, right=wide.min(0))
+        short = grid.reshape(-1, 4)
+        kind(f"{grid.dtype} short max keeps NaN", lambda x: x.max(1), short,
+             right=wide.reshape(-1, 4).max(1))  # fmt: skip
+        kind(f"{grid.dtype} capped dot keeps NaN", lambda x: jnp.minimum(x[:, 5:6] @ x[:1], 7),
+             grid, right=np.minimum(wide[:, 5:6] @ wide[:1], 7))  # fmt: skip
     kind("pooling keeps NaN",
          lambda x: lax.reduce_window(x, -np.inf, lax.max, (2, 2), (2, 2), "VALID"),
          wide, right=wide.reshape(32, 2, 64, 2).max((1, 3)))  # fmt: skip
@@ -136,6 +141,12 @@ def add_convolution_kinds():
          right=np.concatenate([zero, x[:, :, 3:], zero], 2))  # fmt: skip
 
 
+def add_tiny_dot_kinds(dtype):
+    m, x = np.eye(3, dtype=dtype), np.resize(np.array([1, 2, 3, 4], dtype), (32769, 3))
+    kind(f"{x.dtype} sum after a tiny dot", lambda m, x: ((m @ x.T) ** 2).sum(0), m, x)
+    kind(f"{x.dtype} max after a tiny dot", lambda m, x: abs(m @ x.T).max(0), m, x)
+
+
 def add_sub_byte_kinds(dtype):
     x = (np.arange(24).reshape(4, 6) % 7).astype(dtype)
     kind(f"{x.dtype} reshape", lambda x: x.reshape(-1), x)
@@ -145,6 +156,8 @@ def add_sub_byte_kinds(dtype):
     kind(f"{x.dtype} row update", lambda x: x.at[1].set(x[0]), x, right=x[[0, 0, 2, 3]])
 
 
+add_tiny_dot_kinds(np.float32)
+add_tiny_dot_kinds(np.int32)
 add_sub_byte_kinds(ml_dtypes.int4)
 add_sub_byte_kinds(ml_dtypes.uint4)
 add_8_bit_kinds(np.int8)

@@ -22,6 +22,7 @@ REWRITES: Mapping[str, Callable[..., None]] = {
     "convert-through-float32": converts.convert_through_float32,
     "crop-before-convolving": indexing.crop_before_convolving,
     "disguise-operands": barriers.disguise_operands,
+    "disguise-reducer": barriers.disguise_reducer,
     "isolate": barriers.isolate,
     "keep-nan": nans.keep_nan,
     "next-after-by-bits": small_floats.next_after_by_bits,

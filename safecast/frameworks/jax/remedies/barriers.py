@@ -7,7 +7,10 @@ from collections.abc import Callable, Sequence
 from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.builder import Site, Tensor
-from safecast.frameworks.jax.dtypes import TensorType
+from safecast.frameworks.jax.dtypes import TensorType, is_complex, is_float
+from safecast.frameworks.jax.ops import body_ops, name_of
+
+_PLAIN_REDUCERS = ("add", "and", "maximum", "minimum", "multiply", "or")
 
 
 def operand_barrier(site: Site, operands: Sequence[int] | None = None) -> None:
@@ -34,6 +37,23 @@ def disguise_operands(site: Site, operands: Sequence[int] | None = None) -> None
 def isolate(site: Site) -> None:
     disguise_operands(site)
     site.map_results(lambda _, result: _disguise(result))
+
+
+def disguise_reducer(site: Site) -> None:
+    """Keeps a reduction in XLA's own loop, as a library takes only a reducer of one op."""
+    *computing, _ = body_ops(site.op.regions[0])
+    if len(computing) != 1 or name_of(computing[0]) not in _PLAIN_REDUCERS:
+        return
+    (op,) = computing
+    left, right = (Tensor(site, operand) for operand in op.operands)
+    site.build_before(op)
+    if is_float(left.dtype):
+        # Rounds to float64, which changes nothing and takes no instruction.
+        widths = {"exponent_bits": 11, "mantissa_bits": 52}
+        attrs = {name: ir.Attribute.parse(f"{n} : i32") for name, n in widths.items()}
+        op.operands[0] = site.create("reduce_precision", left.type, left, **attrs).value
+    elif not is_complex(left.dtype):
+        op.operands[0] = left.unless(left.compare("EQ", right), right).value
 
 
 def _wrap_operands(

@@ -1,19 +1,47 @@
-"""Puts back the NaN that a max or min reduction dropped."""
+"""Puts back the NaN that a maximum or minimum dropped."""
 
 from __future__ import annotations
+
+import math
 
 from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.builder import Site, Tensor
-from safecast.frameworks.jax.dtypes import TensorType
-from safecast.frameworks.jax.ops import attributes_of, body_ops, name_of
+from safecast.frameworks.jax.dtypes import TensorType, is_float
+from safecast.frameworks.jax.ops import attributes_of, body_ops, integers, name_of
+from safecast.frameworks.jax.remedies.barriers import disguise_reducer
+from safecast.frameworks.jax.remedies.widening import widen
+
+# Up to this many elements for each result, XLA's own loop is faster than a second reduction.
+_FEW_ELEMENTS = 16
 
 
 def keep_nan(site: Site) -> None:
     """Exact: the result is NaN just where an element that went into it is."""
-    if [name_of(op) for op in body_ops(site.op.regions[0])[:-1]] in (["maximum"], ["minimum"]):
-        has_nan = _sum_of_magnitudes(site).is_nan()
-        site.map_results(lambda _, result: result.unless(has_nan, float("nan")))
+    ops = body_ops(site.op.regions[0])[:-1] if site.op.regions else [site.op]
+    if not is_float(site.result_type.dtype) or list(map(name_of, ops)) not in (
+        ["maximum"],
+        ["minimum"],
+    ):
+        return
+    if not site.op.regions:
+        left, right = site.operands
+        _put_nan(site, left.is_nan() | right.is_nan())
+    elif _elements_per_result(site) <= _FEW_ELEMENTS:
+        widen(site)  # else the loop would round to a narrow dtype at each step
+        disguise_reducer(site)
+    else:
+        _put_nan(site, _sum_of_magnitudes(site).is_nan())
+
+
+def _put_nan(site: Site, where: Tensor) -> None:
+    site.map_results(lambda _, result: result.unless(where, float("nan")))
+
+
+def _elements_per_result(site: Site) -> int:
+    if site.name == "reduce_window":
+        return math.prod(integers(site.op, "window_dimensions"))
+    return math.prod(site.operands[0].shape[axis] for axis in integers(site.op, "dimensions"))
 
 
 def _sum_of_magnitudes(site: Site) -> Tensor:
