@@ -109,7 +109,7 @@ CASES = [
          lambda n: [rows(n, first=np.nan)], NO_SIMPLIFIER),
     Case("operand-barrier", "crop-merged-into-window",
          lambda x: window(lax.pad(x, 0.0, [(-2, 0, 0), (0, 0, 1)]), [(1, 0), (0, 0)]),
-         lambda n: [rows(n)], NO_SIMPLIFIER),
+         lambda n: [rows(n).reshape(-1, 1)], NO_SIMPLIFIER),
     Case("result-barrier", "overflow-taken-as-non-negative", lambda x: jnp.abs(x * x),
          lambda n: [rows(n, np.int32, 50000)], NO_SIMPLIFIER),
     Case("disguise-reducer", "ynn-dot-last-rows", lambda m, x: jnp.square(m @ x.T).sum(0),
