@@ -98,6 +98,8 @@ CASES = [
     Case("next-after-by-bits", "e8m0-next-after-direction", lax.nextafter,
          lambda n: [tiled([0.25, 4], ml_dtypes.float8_e8m0fnu, n),
                     tiled([8], ml_dtypes.float8_e8m0fnu, n)]),
+    Case("unsigned-underflow", "e4m3b11-underflows-to-nan",
+         lambda x: x.astype(ml_dtypes.float8_e4m3b11fnuz), lambda n: [rows(n, first=-1e-5)]),
     Case("keep-nan", "ynn-reduction-drops-nan", lambda x: x.max(1),
          lambda n: [rows(n, first=np.nan)], NO_YNNPACK),
     Case("keep-nan, short rows", "ynn-reduction-drops-nan", lambda x: x.max(1),

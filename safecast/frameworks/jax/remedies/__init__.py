@@ -31,6 +31,7 @@ REWRITES: Mapping[str, Callable[..., None]] = {
     "pad-before-window": indexing.pad_before_window,
     "remove-dead-loop": control_flow.remove_dead_loop,
     "result-barrier": barriers.result_barrier,
+    "unsigned-underflow": small_floats.unsigned_underflow,
     "update-from-memory": barriers.update_from_memory,
     "widen": widening.widen,
     "widen-indices": indexing.widen_indices,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 
 from jaxlib.mlir import ir
 
@@ -12,6 +14,7 @@ from safecast.frameworks.jax.ops import attributes_of, body_ops, integers, name_
 from safecast.frameworks.jax.remedies.barriers import disguise_reducer
 from safecast.frameworks.jax.remedies.widening import widen
 
+_CHOOSING = ("clamp", "maximum", "minimum")
 # Up to this many elements for each result, XLA's own loop is faster than a second reduction.
 _FEW_ELEMENTS = 16
 
@@ -19,14 +22,12 @@ _FEW_ELEMENTS = 16
 def keep_nan(site: Site) -> None:
     """Exact: the result is NaN just where an element that went into it is."""
     ops = body_ops(site.op.regions[0])[:-1] if site.op.regions else [site.op]
-    if not is_float(site.result_type.dtype) or list(map(name_of, ops)) not in (
-        ["maximum"],
-        ["minimum"],
-    ):
+    if not is_float(site.result_type.dtype) or len(ops) != 1 or name_of(ops[0]) not in _CHOOSING:
         return
     if not site.op.regions:
-        left, right = site.operands
-        _put_nan(site, left.is_nan() | right.is_nan())
+        shape = site.result_type.shape  # a clamp's limits may be scalars
+        nans = (operand.is_nan().broadcast(shape, ()) for operand in site.operands)
+        _put_nan(site, functools.reduce(operator.or_, nans))
     elif _elements_per_result(site) <= _FEW_ELEMENTS:
         widen(site)  # else the loop would round to a narrow dtype at each step
         disguise_reducer(site)

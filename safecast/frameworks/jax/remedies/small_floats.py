@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ml_dtypes
+
 from safecast.frameworks.jax.builder import Site, Tensor
+from safecast.frameworks.jax.remedies.converts import float32_rounded_to_odd
+from safecast.frameworks.jax.remedies.widening import retype
 
 _NAN_BITS = {
     "float8_e4m3b11fnuz": 0x80,
@@ -28,3 +32,22 @@ def next_after_by_bits(site: Site) -> None:
     pattern = swap_bits_and_rank(rank, rank.compare("LT", 0))
     is_nan = start.compare("EQ", nan) | goal.compare("EQ", nan)
     site.replace(pattern.unless(is_nan, nan).convert("uint8").bitcast(dtype))
+
+
+def unsigned_underflow(site: Site) -> None:
+    """Exact: in a format without -0, all that is at most half the least number rounds to +0."""
+    dtype = site.result_type.dtype
+    if not dtype.endswith("fnuz"):
+        return
+    half = float(ml_dtypes.finfo(dtype).smallest_subnormal) / 2
+
+    def cast(x: Tensor, target: str) -> Tensor:
+        if target == dtype:
+            x = float32_rounded_to_odd(x)
+            x = x.unless(x.apply("abs").compare("LE", half), 0)
+        return x.convert(target)
+
+    if site.name == "convert":
+        site.replace(cast(site.operands[0], dtype))
+    else:
+        retype(site, lambda name: "float32" if name == dtype else name, cast)
