@@ -80,7 +80,7 @@ def candidates(bench: Bench, program: Block) -> Iterator[Cure]:
     yield from (Cure({"name": "isolate"}, (op,)) for op in ops)
     root = _most_telling(ops)
     yield from _options(bench, _SWITCHES, root)
-    for name in bench.passes_that_act(program):
+    for name in sorted(bench.passes_that_act(program), key=_only_tidies):
         yield Cure({"name": "disable-passes", "passes": [name]}, (root,))
     yield from _options(bench, _LAST_RESORTS, root)
     # No flag helps where an op's own lowering is wrong, but another way to write the op may.
@@ -89,6 +89,11 @@ def candidates(bench: Bench, program: Block) -> Iterator[Cure]:
             yield from (
                 Cure({"name": name}, (op,)) for op in ops if op.name in (spec.ops or VOCABULARY.ops)
             )
+
+
+def _only_tidies(pass_name: str) -> bool:
+    """With such a pass off, what it leaves behind may hide a later pass's fault, by luck."""
+    return any(word in pass_name for word in ("cse", "dce", "flatten", "inlin", "tuple"))
 
 
 def _most_telling(ops: Sequence[Op]) -> Op:

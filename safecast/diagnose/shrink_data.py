@@ -72,6 +72,7 @@ def _patterns(dtype: str) -> list[Array]:
             [-least],
             [float(info.tiny)],
             [-float(info.tiny)],
+            [-(2.0**-20), 2.0**-20],  # no subnormals, yet too small for a narrower format
         ]
         if dtype.startswith("complex"):
             lists += [[3 + 4j], [1 + 2j, -2 + 1j, -1 - 3j]]
