@@ -81,6 +81,13 @@ def after_dead_loop(x: Any) -> Any:
     return lax.while_loop(lambda state: state[0] < 3, body, (0, x))[1]
 
 
+def halve_in_loop(x: Any, turns: Any) -> Any:
+    def body(_: Any, state: Any) -> Any:
+        return state[0] / 2, state[0].astype(ml_dtypes.float8_e4m3fnuz)
+
+    return lax.fori_loop(0, turns, body, (x, jnp.zeros_like(x, ml_dtypes.float8_e4m3fnuz)))[1]
+
+
 # fmt: off
 CASES = [
     Case("widen", "ynn-8-bit-saturates", lambda x, y: (x + y).max(1),
@@ -112,6 +119,10 @@ CASES = [
     Case("operand-barrier", "crop-merged-into-window",
          lambda x: window(lax.pad(x, 0.0, [(-2, 0, 0), (0, 0, 1)]), [(1, 0), (0, 0)]),
          lambda n: [rows(n).reshape(-1, 1)], NO_SIMPLIFIER),
+    Case("operand-fence", "padded-window-as-broadcast",
+         lambda x: lax.reduce_window(lax.pad(x, 0.0, [(0, 0, 0), (1, 1, 0)]), 0.0, lax.add,
+                                     (1, 2), (1, 1), [(0, 0), (1, 1)]),
+         lambda n: [rows(n).reshape(-1, 1)], NO_SIMPLIFIER),
     Case("result-barrier", "overflow-taken-as-non-negative", lambda x: jnp.abs(x * x),
          lambda n: [rows(n, np.int32, 50000)], NO_SIMPLIFIER),
     Case("disguise-reducer", "ynn-dot-last-rows", lambda m, x: jnp.square(m @ x.T).sum(0),
@@ -128,6 +139,9 @@ CASES = [
          lambda n: [rows(n)], NO_SIMPLIFIER, {}, False),
     Case("compile-options", "ynn-window-base-dilation",
          lambda x: window(x, base_dilation=(1, 2)), lambda n: [rows(n)], NO_YNNPACK),
+    Case("disable-passes", "tiny-floats-in-small-loop", halve_in_loop,  # n elements in all
+         lambda n: [tiled([-1e-30, 1], np.float32, 10), n // 10],
+         {"xla_disable_hlo_passes": "small-while-loop-hoisting"}),
     Case("crop-before-convolving", "convolution-negative-padding",
          lambda x, k: convolve(x, k, [(0, 0), (-1, 1)]),
          lambda n: [tiled([1, 2, 3], np.float32, 1, n // 80, 10, 8), np.ones((1, 1, 8, 8), "f4")],

@@ -56,10 +56,10 @@ def build(cell: Cell, trial: Trial) -> Function:
         if not hasattr(jnp, name):
             raise Unsupported(f"this jax has no {name}")
     try:
-        traced = jax.jit(_in_context(cell, trial), keep_unused=True).trace(*trial.calls[0])
+        lowered = jax.jit(_in_context(cell, trial), keep_unused=True).lower(*trial.calls[0])
     except (TypeError, ValueError, NotImplementedError) as error:
         raise Unsupported(error) from error
-    compiled: Function = traced.lower().compile()
+    compiled: Function = lowered.compile()
     return compiled
 
 
