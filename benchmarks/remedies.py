@@ -111,6 +111,8 @@ CASES = [
          lambda n: [rows(n, first=np.nan)], NO_YNNPACK),
     Case("keep-nan, short rows", "ynn-reduction-drops-nan", lambda x: x.max(1),
          lambda n: [rows(n, first=np.nan).reshape(-1, 4)], NO_YNNPACK),
+    Case("keep-nan, columns", "ynn-reduction-drops-nan", lambda x: x.max(0),
+         lambda n: [rows(n, first=np.nan).reshape(25, -1)], NO_YNNPACK),
     Case("keep-nan, ReLU", "ynn-maximum-drops-nan", lambda x: jnp.maximum(x, 0).sum(1),
          lambda n: [rows(n, first=np.nan)], NO_YNNPACK),
     Case("isolate", "ynn-zero-sign", lambda x: (1 / -x).min(1), lambda n: [rows(n)], NO_YNNPACK),

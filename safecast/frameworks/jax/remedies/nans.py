@@ -15,7 +15,6 @@ from safecast.frameworks.jax.remedies.barriers import disguise_reducer
 from safecast.frameworks.jax.remedies.widening import widen
 
 _CHOOSING = ("clamp", "maximum", "minimum")
-# Up to this many elements for each result, XLA's own loop is faster than a second reduction.
 _FEW_ELEMENTS = 16
 
 
@@ -28,7 +27,7 @@ def keep_nan(site: Site) -> None:
         shape = site.result_type.shape  # a clamp's limits may be scalars
         nans = (operand.is_nan().broadcast(shape, ()) for operand in site.operands)
         _put_nan(site, functools.reduce(operator.or_, nans))
-    elif _elements_per_result(site) <= _FEW_ELEMENTS:
+    elif _is_fast_in_a_plain_loop(site):
         widen(site)  # else the loop would round to a narrow dtype at each step
         disguise_reducer(site)
     else:
@@ -39,10 +38,13 @@ def _put_nan(site: Site, where: Tensor) -> None:
     site.map_results(lambda _, result: result.unless(where, float("nan")))
 
 
-def _elements_per_result(site: Site) -> int:
+def _is_fast_in_a_plain_loop(site: Site) -> bool:
+    """XLA's own loop beats a second reduction if it is short, or vectorised across the results."""
     if site.name == "reduce_window":
-        return math.prod(integers(site.op, "window_dimensions"))
-    return math.prod(site.operands[0].shape[axis] for axis in integers(site.op, "dimensions"))
+        return math.prod(integers(site.op, "window_dimensions")) <= _FEW_ELEMENTS
+    shape, axes = site.operands[0].shape, integers(site.op, "dimensions")
+    side_by_side = math.prod(shape[max(axes, default=-1) + 1 :])
+    return math.prod(shape[axis] for axis in axes) <= _FEW_ELEMENTS or side_by_side > _FEW_ELEMENTS
 
 
 def _sum_of_magnitudes(site: Site) -> Tensor:
