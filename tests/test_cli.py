@@ -1,5 +1,8 @@
 import json
+import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -119,6 +122,17 @@ def test_a_bad_request_is_named(cli, command, complaint):
     code, output = cli(*command)
     assert code == 2
     assert complaint in output
+
+
+@pytest.mark.parametrize("command", [["doctor"], ["rules", "show", RULE]])
+def test_a_reader_that_leaves_early_causes_no_traceback(command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        done = subprocess.run(
+            [sys.executable, "-m", "safecast", *command], stdout=pipe, stderr=subprocess.PIPE
+        )
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
 
 
 def test_the_first_example_shows_a_fault_and_its_cure(python):

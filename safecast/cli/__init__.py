@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -31,7 +32,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.configure(command)
     args = parser.parse_args(argv)
     try:
-        return int(args.run_command(args))
+        exit_code = int(args.run_command(args))
+        sys.stdout.flush()
+        return exit_code
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python flushes once more at exit, which must not fail.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except SafecastError as error:
         print(f"safecast: {error}", file=sys.stderr)
         return 2
