@@ -156,6 +156,51 @@ def add_sub_byte_kinds(dtype):
     kind(f"{x.dtype} row update", lambda x: x.at[1].set(x[0]), x, right=x[[0, 0, 2, 3]])
 
 
+def add_4_bit_wrap_kinds(dtype, wide):
+    limits = ml_dtypes.iinfo(dtype)
+    values = np.arange(limits.min, limits.max + 1, dtype=wide)
+    x, y = (grid.ravel() for grid in np.meshgrid(values, values))
+
+    def wrapping(name, function, right):
+        kind(f"{limits.dtype} {name} wraps", lambda x, y: function(x, y).astype(wide),
+             x.astype(dtype), y.astype(dtype), right=right.astype(dtype))  # fmt: skip
+
+    wrapping("add", lax.add, x + y)
+    wrapping("subtract", lax.sub, x - y)
+    wrapping("multiply", lax.mul, x * y)
+    wrapping("not", lambda x, _: lax.bitwise_not(x), ~x)
+    wrapping("shift", lambda x, _: lax.shift_left(x, np.array(2, dtype)), x << 2)
+    wrapping("add in a branch", lambda x, y: lax.cond(True, lax.add, lax.sub, x, y), x + y)
+    wrapping("add, transposed twice", lambda x, y: lax.add(x, y)[None].T.T[0], x + y)
+    weights = np.ones((256, 3), dtype)
+    kind(f"{limits.dtype} add wraps before a dot",
+         lambda x, y, w: lax.dot(lax.add(x, y)[None], w, preferred_element_type=np.int32),
+         x.astype(dtype), y.astype(dtype), weights,
+         right=(x + y).astype(dtype).astype(int)[None] @ weights.astype(int))  # fmt: skip
+
+
+def add_packed_kinds(dtype):
+    limits = ml_dtypes.iinfo(dtype)
+    wide = np.random.default_rng(0).integers(limits.min, limits.max + 1, (67, 2), np.int8)
+    least, zero = np.array(limits.min, dtype), np.array(0, dtype)
+
+    def packed(name, function, right):
+        kind(f"{limits.dtype} {name}", function, wide.astype(dtype), right=right.astype(dtype))
+
+    packed("maximum", lambda x: lax.reduce(x, least, lax.max, (1,)), wide.max(1))
+    packed("sum", lambda x: lax.reduce(x, zero, lax.add, (0,)), wide.sum(0))
+    packed("window", lambda x: lax.reduce_window(x, least, lax.max, (1, 2), (1, 1), "VALID"),
+           wide.max(1, keepdims=True))  # fmt: skip
+    packed("pad", lambda x: lax.pad(x, zero, [(1, 1, 0)] * 2), np.pad(wide, 1))
+    packed("concatenate", lambda x: lax.concatenate([x, x], 1), np.hstack([wide, wide]))
+    packed("scatter", lambda x: x.at[np.array([2, 0])].set(x[5:7]), wide[[6, 1, 5, *range(3, 67)]])
+
+
+add_4_bit_wrap_kinds(ml_dtypes.int4, np.int8)
+add_4_bit_wrap_kinds(ml_dtypes.uint4, np.uint8)
+add_packed_kinds(ml_dtypes.int2)
+add_packed_kinds(ml_dtypes.uint2)
+add_packed_kinds(ml_dtypes.int4)
 add_tiny_dot_kinds(np.float32)
 add_tiny_dot_kinds(np.int32)
 add_sub_byte_kinds(ml_dtypes.int4)

@@ -28,7 +28,10 @@ print(all(map(np.array_equal, sources, back)), jnp.allclose(there[0], there[0], 
 """
 
 
-@pytest.mark.parametrize(("release", "version"), [("0.4.33", "3.10"), ("0.10.2", "3.12")])
+@pytest.mark.parametrize(
+    ("release", "version"),
+    [("0.4.33", "3.10"), ("0.5.0", "3.12"), ("0.7.0", "3.12"), ("0.10.2", "3.12")],
+)
 def test_each_faults_whole_kind_is_cured_on(lab, release, version):
     done = lab("native", f"jax=={release}", python=version).run(KINDS)
     assert (done.stdout, done.stderr) == ("[]\n", "")

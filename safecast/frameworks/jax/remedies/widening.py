@@ -24,6 +24,8 @@ Cast = Callable[[Tensor, str], Tensor]
 _COUNTING_BITS = ("count_leading_zeros", "popcnt")
 _SHIFTING_RIGHT = ("shift_right_arithmetic", "shift_right_logical")
 _NOT_WIDENED = ("mulhi", "next_after")  # their meaning depends on the width
+# XLA would move that reshape past a narrowing convert. It turns some windows into reduce, reshape.
+_ENDING_IN_A_RESHAPE = (*RESHAPING, "reduce_window")
 _WHOLE_BYTES = {
     "int2": "int8",
     "int4": "int8",
@@ -61,7 +63,7 @@ def _convert_visibly(x: Tensor, dtype: str) -> Tensor:
     """XLA undoes a bare widen, add, narrow of integers. A mask stops it; LLVM drops the mask."""
     if is_integer(dtype) and bits(dtype) < bits(x.dtype):
         x &= 2 ** bits(dtype) - 1
-        if bits(dtype) < 8 and x.site.name in RESHAPING:  # which XLA would move past the convert
+        if bits(dtype) < 8 and x.shape and x.site.name in _ENDING_IN_A_RESHAPE:
             x = x.barrier()
     return x.convert(dtype)
 
@@ -80,7 +82,12 @@ def _widen_convert(site: Site) -> None:
         wide = source.convert(_wider(source.dtype)).convert("int32")
         site.replace(wide.clamp(*integer_range(target)).convert(target))
     elif is_integer(source.dtype):
-        site.replace(source.convert("int32").convert(target))
+        wide = source.convert("int32")
+        if bits(source.dtype) < 8:
+            # XLA computes these in 8 bits, and may hand on the result without wrapping it.
+            least, _ = integer_range(source.dtype)
+            wide = ((wide - least) & (2 ** bits(source.dtype) - 1)) + least
+        site.replace(wide.convert(target))
 
 
 def _wider(dtype: str) -> str:
