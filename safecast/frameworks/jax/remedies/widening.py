@@ -63,7 +63,7 @@ def _convert_visibly(x: Tensor, dtype: str) -> Tensor:
     """XLA undoes a bare widen, add, narrow of integers. A mask stops it; LLVM drops the mask."""
     if is_integer(dtype) and bits(dtype) < bits(x.dtype):
         x &= 2 ** bits(dtype) - 1
-        if bits(dtype) < 8 and x.shape and x.site.name in _ENDING_IN_A_RESHAPE:
+        if bits(dtype) < 8 and x.site.name in _ENDING_IN_A_RESHAPE:
             x = x.barrier()
     return x.convert(dtype)
 
