@@ -189,6 +189,7 @@ def add_packed_kinds(dtype):
 
     packed("maximum", lambda x: lax.reduce(x, least, lax.max, (1,)), wide.max(1))
     packed("sum", lambda x: lax.reduce(x, zero, lax.add, (0,)), wide.sum(0))
+    packed("unit axis", lambda x: lax.reduce(x[:, :1], least, lax.max, (1,)), wide[:, 0])
     packed("window", lambda x: lax.reduce_window(x, least, lax.max, (1, 2), (1, 1), "VALID"),
            wide.max(1, keepdims=True))  # fmt: skip
     packed("pad", lambda x: lax.pad(x, zero, [(1, 1, 0)] * 2), np.pad(wide, 1))

@@ -24,8 +24,8 @@ Cast = Callable[[Tensor, str], Tensor]
 _COUNTING_BITS = ("count_leading_zeros", "popcnt")
 _SHIFTING_RIGHT = ("shift_right_arithmetic", "shift_right_logical")
 _NOT_WIDENED = ("mulhi", "next_after")  # their meaning depends on the width
-# XLA would move that reshape past a narrowing convert. It turns some windows into reduce, reshape.
-_ENDING_IN_A_RESHAPE = (*RESHAPING, "reduce_window")
+# XLA would move that reshape past a narrowing convert. It makes one of some reductions too.
+_ENDING_IN_A_RESHAPE = (*RESHAPING, "reduce", "reduce_window")
 _WHOLE_BYTES = {
     "int2": "int8",
     "int4": "int8",
