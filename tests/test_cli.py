@@ -135,6 +135,11 @@ def test_a_reader_that_leaves_early_causes_no_traceback(command):
     assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
 
 
+def test_a_closed_output_is_no_error(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)  # as Python leaves it after `>&-`
+    assert main(["rules", "list"]) == 0
+
+
 def test_the_first_example_shows_a_fault_and_its_cure(python):
     output = python(EXAMPLES / "jax_shifted_update.py").stdout
     assert output == "unguarded: [[1 1 1 1]]\nguarded:   [[1 1 2 3]]\n"

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         exit_code = int(args.run_command(args))
-        sys.stdout.flush()
+        print(end="", flush=True)  # sys.stdout is None if it was closed
         return exit_code
     except BrokenPipeError:
         # The reader left, as `head` does. Python flushes once more at exit, which must not fail.
