@@ -24,7 +24,7 @@ Cast = Callable[[Tensor, str], Tensor]
 _COUNTING_BITS = ("count_leading_zeros", "popcnt")
 _SHIFTING_RIGHT = ("shift_right_arithmetic", "shift_right_logical")
 _NOT_WIDENED = ("mulhi", "next_after")  # their meaning depends on the width
-# XLA would move that reshape past a narrowing convert. It makes one of some reductions too.
+# XLA turns some reductions into reshapes, and moves a reshape past a narrowing convert.
 _ENDING_IN_A_RESHAPE = (*RESHAPING, "reduce", "reduce_window")
 _WHOLE_BYTES = {
     "int2": "int8",
@@ -46,7 +46,7 @@ def widen(site: Site) -> None:
         _widen_convert(site)
     elif site.name in _COUNTING_BITS and bits(site.result_type.dtype) < 32:
         (x,) = site.operands
-        count = (x.convert("uint32") & (2 ** bits(x.dtype) - 1)).apply(site.name)
+        count = _low_bits(x.convert("uint32"), x.dtype).apply(site.name)
         added_zeros = 0 if site.name == "popcnt" else 32 - bits(x.dtype)
         site.replace((count - added_zeros).convert(x.dtype))
     elif site.name in _SHIFTING_RIGHT and bits(site.result_type.dtype) < 32:
@@ -62,7 +62,7 @@ def widen(site: Site) -> None:
 def _convert_visibly(x: Tensor, dtype: str) -> Tensor:
     """XLA undoes a bare widen, add, narrow of integers. A mask stops it; LLVM drops the mask."""
     if is_integer(dtype) and bits(dtype) < bits(x.dtype):
-        x &= 2 ** bits(dtype) - 1
+        x = _low_bits(x, dtype)
         if bits(dtype) < 8 and x.site.name in _ENDING_IN_A_RESHAPE:
             x = x.barrier()
     return x.convert(dtype)
@@ -86,8 +86,12 @@ def _widen_convert(site: Site) -> None:
         if bits(source.dtype) < 8:
             # XLA computes these in 8 bits, and may hand on the result without wrapping it.
             least, _ = integer_range(source.dtype)
-            wide = ((wide - least) & (2 ** bits(source.dtype) - 1)) + least
+            wide = _low_bits(wide - least, source.dtype) + least
         site.replace(wide.convert(target))
+
+
+def _low_bits(x: Tensor, dtype: str) -> Tensor:
+    return x & ((1 << bits(dtype)) - 1)
 
 
 def _wider(dtype: str) -> str:
