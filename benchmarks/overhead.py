@@ -26,12 +26,12 @@ import numpy as np
 import safecast
 from benchmarks.measuring import compiled, guarded, interleaved, ratio, transformer
 from safecast import table
-from safecast._inheritance import STARTUP_FOLDER
 from safecast.frameworks import vocabularies
 from safecast.frameworks.jax import hook
-from safecast.frameworks.jax.matcher import Matcher
-from safecast.frameworks.jax.ops import all_ops
-from safecast.frameworks.jax.rewrite import rewrite
+from safecast.frameworks.jax.ir.ops import all_ops
+from safecast.frameworks.jax.remedies.rewrite import rewrite
+from safecast.guard.children import STARTUP_FOLDER
+from safecast.table.match import Matcher
 from safecast.table.vocabulary import DTYPES
 
 INSTALL = "import safecast; safecast.install(); "

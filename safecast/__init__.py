@@ -2,6 +2,8 @@
 
 import safecast
 safecast.install()
+
+PYTEST_DONT_REWRITE: else pytest warns if a program imports this before it calls `pytest.main()`.
 """
 
 from __future__ import annotations
@@ -14,16 +16,25 @@ if TYPE_CHECKING:
     import os
     from collections.abc import Iterable
 
-    from safecast._guard import RuleStatus
+    from safecast.guard.status import RuleStatus
 
 __all__ = [
     "KnownFaultError",
+    "RuleStatus",
     "SafecastError",
     "SafecastWarning",
     "install",
     "status",
     "uninstall",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name != "RuleStatus":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from safecast.guard.status import RuleStatus  # on demand, to keep the import free
+
+    return RuleStatus
 
 
 def install(
@@ -50,20 +61,20 @@ def install(
     Raises:
         SafecastError: a setting or rule file is bad. Nothing has changed then.
     """
-    from safecast import _installation
+    from safecast.guard import state
 
-    _installation.install(disable=disable, force=force, exact=exact, mode=mode, rules=rules)
+    state.install(disable=disable, force=force, exact=exact, mode=mode, rules=rules)
 
 
 def uninstall() -> None:
     """Removes the guard and restores the environment variables that `install` set."""
-    from safecast import _installation
+    from safecast.guard import state
 
-    _installation.uninstall()
+    state.uninstall()
 
 
 def status() -> list[RuleStatus]:
     """Each rule's `id`, `state`, `reason`, `evidence`, and how often it `fired`."""
-    from safecast import _installation
+    from safecast.guard import state
 
-    return _installation.status()
+    return state.status()

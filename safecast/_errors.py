@@ -17,6 +17,11 @@ class SafecastWarning(RuntimeWarning):
     """A known fault, or a whole framework, is left unguarded."""
 
 
+def printable(text: str) -> str:
+    """For text from a rule file, whose control characters would reach the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
 def unknown(kind: str, word: str, valid: Iterable[str]) -> str:
     """The message for a word outside its vocabulary, with the nearest valid one."""
     import difflib

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import safecast
 
 _OUTPUT_KEY = "safecast_fired"
+_TESTS_SHOWN = 5
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,36 +33,64 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _start(config: pytest.Config, flag: bool) -> None:
     if (flag or config.getini("safecast")) and not config.pluginmanager.has_plugin(_OUTPUT_KEY):
+        from safecast.guard import state
+
+        was_installed = state.is_installed()
         try:
             safecast.install()
         except safecast.SafecastError as error:
             raise pytest.UsageError(f"safecast: {error}") from None
-        config.add_cleanup(safecast.uninstall)
+        if not was_installed:
+            config.add_cleanup(safecast.uninstall)
         config.pluginmanager.register(_Report(), _OUTPUT_KEY)
-
-
-def _label(status: Any) -> str:
-    return str(status.id) + (" (reported only)" if status.evidence == "reported" else "")
 
 
 class _Report:
     def __init__(self) -> None:
-        self._fired: Counter[str] = Counter()
+        from safecast.guard import state
+
+        self._firings = state.firings
+        self._seen = self._firings()
+        self._fired: dict[str, Counter[str]] = {}
+        """For each rule, how often it fired in each test; "" stands for outside any."""
 
     def pytest_report_header(self) -> str:
-        active = [_label(status) for status in safecast.status() if status.state == "active"]
+        from safecast.guard.status import label
+
+        active = [label(status) for status in safecast.status() if status.state == "active"]
         return f"safecast: {len(active)} active rules: {', '.join(active)}".rstrip(": ")
 
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, None, None]:
+        self._credit("")
+        yield
+        self._credit(item.nodeid)
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self._fired.update({_label(s): s.fired for s in safecast.status() if s.fired})
+        self._credit("")
         if (to_controller := getattr(session.config, "workeroutput", None)) is not None:
-            to_controller[_OUTPUT_KEY] = dict(self._fired)
+            to_controller[_OUTPUT_KEY] = {rule: dict(tests) for rule, tests in self._fired.items()}
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         """A pytest-xdist worker has ended."""
-        self._fired.update(getattr(node, "workeroutput", {}).get(_OUTPUT_KEY, {}))
+        for rule, tests in getattr(node, "workeroutput", {}).get(_OUTPUT_KEY, {}).items():
+            self._fired.setdefault(rule, Counter()).update(tests)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        counts = ", ".join(f"{name} x{count}" for name, count in self._fired.most_common())
+        from safecast.guard.status import label
+
+        labels = {status.id: label(status) for status in safecast.status()}
+        fired = sorted(self._fired.items(), key=lambda item: -item[1].total())
+        counts = ", ".join(f"{labels.get(rule, rule)} x{tests.total()}" for rule, tests in fired)
         terminalreporter.write_line(f"safecast: fired: {counts or 'none'}")
+        for rule, tests in fired:
+            names = [name or "outside any test" for name in tests]
+            if len(names) > _TESTS_SHOWN and terminalreporter.verbosity < 1:
+                names[_TESTS_SHOWN:] = [f"{len(names) - _TESTS_SHOWN} more (-v shows them)"]
+            terminalreporter.write_line(f"  {rule}: {', '.join(names)}")
+
+    def _credit(self, test: str) -> None:
+        seen, self._seen = self._seen, self._firings()
+        for rule, count in (self._seen - seen).items():
+            self._fired.setdefault(rule, Counter())[test] += count

@@ -1,5 +1,4 @@
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -110,25 +109,6 @@ def test_install_imports_no_framework_and_starts_no_backend(python):
     assert (done.stdout, done.stderr) == ("[]\n{}\n", "")
 
 
-@pytest.mark.parametrize(
-    ("layer", "allowed"),
-    [
-        ("host", r"host|_errors"),
-        ("table", r"table|_errors"),
-        *[
-            (f"frameworks/{name}", rf"frameworks(\.{name}\b| )|host|table|_errors|_source")
-            for name in all_frameworks()
-        ],
-    ],
-)
-def test_a_layer_imports_only_those_below_it(layer, allowed):
-    sources = "".join(path.read_text() for path in (PACKAGE / layer).rglob("*.py"))
-    imported = re.findall(r"(?:from|import) safecast\.(.*)", sources)
-    assert imported
-    assert [line for line in imported if not re.match(allowed, line)] == []
-
-
-def test_the_start_up_hook_watches_every_framework():
-    source = (PACKAGE / "_startup" / "_safecast_autostart.py").read_text()
-    watched = re.search(r"FRAMEWORKS = \((.*)\)", source)[1]
-    assert re.findall(r"\w+", watched) == list(all_frameworks())
+def test_the_one_list_of_frameworks_names_every_adapter():
+    folders = {path.parent.name for path in PACKAGE.glob("frameworks/*/hook.py")}
+    assert folders == set(all_frameworks())

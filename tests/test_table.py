@@ -9,7 +9,7 @@ from safecast.frameworks import vocabularies
 from safecast.table import Range, parse_version
 from safecast.table.load import MAX_FILE_BYTES, SHIPPED, tomllib
 from safecast.table.schema import json_schema
-from safecast.table.unparse import as_data
+from safecast.table.write import as_data
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests" / "data" / "format_1.toml"

@@ -21,8 +21,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safecast import host, table
-from safecast.diagnose.cures import GENERIC_REMEDIES
 from safecast.frameworks import all_frameworks, vocabularies
+from safecast.frameworks.jax.diagnose.drafts import GENERIC_REMEDIES
 from tools import lab
 from tools.diagnose_burial import FAULT_LINE, buried
 

@@ -17,7 +17,7 @@ from safecast.frameworks.jax import probe
 
 def run_probes(folder):
     rule = table.read_file(folder / "rule.toml", vocabularies())[0]
-    sys.exit(probe.run(rule.probes[0]))
+    sys.exit(probe.run_probe(rule.probes[0]))
 
 
 def run_reproducer(folder):

@@ -16,6 +16,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[1]
 HOME = Path(os.environ.get("SAFECAST_LAB") or Path.home() / ".cache" / "safecast-lab")
 CPUS = ("native", "neoverse-n1", "neoverse-v1", "neoverse-n2", "a64fx")
-_ALWAYS = ("archspec", "ml_dtypes", "numpy", "wrapt", "tomli")
+_ALWAYS = ("archspec", "ml_dtypes", "numpy", "packaging", "tomli", "tomlkit", "wrapt")
 # Each jax release pairs with the jaxlib of its own number, not with the newest that it allows.
 _COMPANIONS = {"jax": "jaxlib"}
 
@@ -115,13 +116,15 @@ def _packages(host: Path, prefix: str, packages: Sequence[str], *cross: str) -> 
     pins = (package.partition("==") for package in packages)
     companions = [f"{_COMPANIONS[n]}=={v}" for n, _, v in pins if n in _COMPANIONS and v]
 
+    always = f"{zlib.crc32(str(_ALWAYS).encode()):x}"  # a new dependency means a new build
+
     def build(folder: Path) -> None:
         wanted = (*_ALWAYS, *packages, *companions)
         _call("uv", "pip", "install", "-q", "--python", host, "--target", folder, *cross, *wanted)
         for name in ("jax", "jaxlib", "numpy", "torch", "_pytest") if cross else ():
             _compile_bytecode(host, folder / name)
 
-    return _once(re.sub(r"[^\w.-]+", "-", "-".join([prefix, *packages])), build)
+    return _once(re.sub(r"[^\w.-]+", "-", "-".join([prefix, *packages, always])), build)
 
 
 def _compile_bytecode(host: Path, folder: Path) -> None:

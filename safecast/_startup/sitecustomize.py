@@ -3,7 +3,8 @@
 import os
 import sys
 
-__import__("_safecast_autostart")
+# An earlier release's copy, which `safecast enable` left, starts to watch when it is imported.
+getattr(__import__("_safecast_autostart"), "watch", lambda: None)()
 
 # Step aside for the sitecustomize that this one hides, if there is any.
 _folder = os.path.dirname(os.path.abspath(__file__))

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
-from safecast._errors import SafecastError, unknown
-from safecast._guard import load_table
-from safecast._settings import Settings
+from safecast._errors import SafecastError, printable, unknown
+from safecast.guard.decide import load_table
+from safecast.guard.settings import Settings
 from safecast.table import Rule, Table
 
 REPORT_FORMAT = 1
@@ -40,6 +40,7 @@ def print_json(report: Mapping[str, Any], file: TextIO | None = None) -> None:
 
 
 def print_columns(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print((indent + "  ".join(map(str.ljust, row, widths))).rstrip())
@@ -65,6 +66,10 @@ def program_arguments(args: argparse.Namespace) -> list[str]:
         raise SafecastError("name a script, or a module after -m")
     if not os.path.exists(script[0]):
         raise SafecastError(f"{script[0]}: no such file")
+    if script[0].lower().endswith(".ipynb"):
+        raise SafecastError(
+            f"{script[0]} is a notebook; make a script of it with `jupyter nbconvert --to script`"
+        )
     return script
 
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import re
 
-from safecast import _advice, host
+from safecast import host
 from safecast._errors import SafecastError, unknown
 from safecast.cli import _shared
 from safecast.frameworks import all_frameworks
+from safecast.table import why_unaffected
+from safecast.table.advice import nearest_without
+from safecast.table.measurements import is_measured
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,17 +26,18 @@ def run(args: argparse.Namespace) -> int:
     framework, version = _parse_release(args.release)
     _, table = _shared.settings_and_table()
     machine = host_named(args.cpu) if args.cpu else host.detect()
-    faults = _advice.faults_of(table, framework, machine, version)
-    nearest = {r: _advice.nearest_without(table, [r], machine, version) for r in faults}
+    facts_of = functools.cache(functools.partial(all_frameworks()[framework].describe, machine))
+    faults = [rule for rule in table.of(framework) if not why_unaffected(rule, facts_of(version))]
+    nearest = {r: nearest_without([r], version, facts_of) for r in faults}
     # Some faults are in every release; asking to be rid of those too would leave no answer.
     avoidable = [rule for rule in faults if nearest[rule][1]]
-    upgrade = _advice.nearest_without(table, avoidable, machine, version)[1]
-    older, newer = _advice.nearest_without(table, faults, machine, version)
+    upgrade = nearest_without(avoidable, version, facts_of)[1]
+    older, newer = nearest_without(faults, version, facts_of)
     report = {
         "package": all_frameworks()[framework].distribution,
         "version": version,
         "cpu": machine.cpu_id,
-        "measured": _advice.is_measured(table, framework, version),
+        "measured": is_measured(framework, version),
         "faults": [
             {
                 "id": rule.id,

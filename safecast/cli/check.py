@@ -1,14 +1,24 @@
-"""Run each rule's probe on the real compiler, unguarded and guarded."""
+"""Run each rule's probes on the real compiler, and store which faults this host has."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 from collections import Counter
 from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from safecast._errors import SafecastError
 from safecast.cli import _shared
 from safecast.frameworks import all_frameworks
+from safecast.guard.decide import APPLIED, Evidence, cache_of, current_facts, decide
+from safecast.guard.settings import Settings
+from safecast.table import Facts, Rule
+
+if TYPE_CHECKING:
+    from safecast.probing import Prober
+
+_VERDICTS = ("unaffected", "mitigated", "vulnerable")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,42 +26,71 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from safecast.conformance.probes import check
+    from safecast.probing import Prober
 
     settings, table = _shared.settings_and_table()
     chosen = _shared.rules_named(args.ids or table.rules, table)
-    installed = {name for name, f in all_frameworks().items() if f.installed_version()}
-    rules = [rule for rule in chosen if rule.framework in installed]
+    installed = {name: current_facts(framework) for name, framework in all_frameworks().items()}
+    rules = [(rule, facts) for rule in chosen if (facts := installed[rule.framework])]
     if not rules:
         wanted = " or ".join(sorted({rule.framework for rule in chosen})) or "a rule"
         raise SafecastError(f"nothing to check without {wanted}")
-    verdicts = []
-    for v in check(rules, settings):
-        verdicts.append(v)
-        _shared.progress(f"[{len(verdicts)}/{len(rules)}] {v.id}: {v.verdict}")
+    entries = []
+    with Prober(settings) as prober:
+        for rule, facts in rules:
+            entries.append(entry := _check(prober, rule, facts, settings))
+            _shared.progress(f"[{len(entries)}/{len(rules)}] {rule.id}: {entry['verdict']}")
     # The user has not asked for last bits, so those faults are shown but fail nothing.
-    tolerated = [
-        v
-        for v in verdicts
-        if v.verdict == "vulnerable" and v.tier == "exact" and not settings.exact
-    ]
-    counts = Counter(verdict.verdict for verdict in verdicts)
-    exit_code = int(counts["vulnerable"] > len(tolerated))
+    vulnerable = [entry for entry in entries if entry["verdict"] == "vulnerable"]
+    tolerated = [entry for entry in vulnerable if entry["tier"] == "exact" and not settings.exact]
     if args.json:
-        _shared.print_json({"rules": [asdict(verdict) for verdict in verdicts]})
-        return exit_code
+        _shared.print_json({"rules": entries})
+    else:
+        _print(entries, tolerated)
+    has_failed = any(entry["unguarded"]["kind"] == "failed" for entry in entries)
+    return int(has_failed or len(vulnerable) > len(tolerated))
+
+
+def _check(prober: Prober, rule: Rule, facts: Facts, settings: Settings) -> dict[str, Any]:
+    from safecast.probing import worst
+    from safecast.sandbox import CallFailed
+
+    probed = prober.probe(rule)
+    measurement = probed.measurement
+    # A package's metadata, which `doctor` reads, may name its release otherwise than its code.
+    with contextlib.suppress(CallFailed):
+        for label in (facts, prober.facts(rule.framework)):
+            cache_of(rule.framework, label).write(rule, measurement)
+    state = decide(rule, Evidence(facts, {rule.id: measurement}), settings).state
+    is_mitigated = state in APPLIED and measurement is measurement.CURED
+    verdicts = {"absent": "unaffected", "present": "mitigated" if is_mitigated else "vulnerable"}
+    pairs = zip(probed.bare, probed.guarded, strict=True)
+    cures = [guarded for bare, guarded in pairs if bare.kind == "wrong" and state in APPLIED]
+    return {
+        "id": rule.id,
+        "verdict": verdicts.get(measurement.outcome, "unknown"),
+        "outcome": measurement.outcome,
+        "evidence": rule.evidence,
+        "tier": rule.tier,
+        "unguarded": asdict(worst(probed.bare)),
+        "guarded": asdict(worst(cures or probed.bare)),
+    }
+
+
+def _print(entries: list[dict[str, Any]], tolerated: list[dict[str, Any]]) -> None:
     rows = []
-    for v in verdicts:
-        verdict, detail = v.verdict, v.guarded.detail
-        if v.verdict == "mitigated":
-            detail = f"guarded: {v.guarded.kind}; unguarded: {v.unguarded.detail[:80]}"
-        elif v in tolerated:
+    for entry in entries:
+        verdict, guarded = entry["verdict"], entry["guarded"]
+        detail = guarded["detail"]
+        if verdict == "mitigated":
+            detail = f"guarded: {guarded['kind']}; unguarded: {entry['unguarded']['detail'][:80]}"
+        elif entry in tolerated:
             verdict += " (last bit)"
-        rows.append((v.id, verdict, _shared.evidence_label(v.evidence), detail))
+        rows.append((entry["id"], verdict, _shared.evidence_label(entry["evidence"]), detail))
     _shared.print_columns(rows)
-    print(", ".join(f"{counts[name]} {name}" for name in ("unaffected", "mitigated", "vulnerable")))
+    counts = Counter(entry["verdict"] for entry in entries)
+    print(", ".join(f"{counts[name]} {name}" for name in dict.fromkeys([*_VERDICTS, *counts])))
     if tolerated:
         print(
             f"{len(tolerated)} of the vulnerable are of the last bit; SAFECAST_EXACT=1 cures those."
         )
-    return exit_code

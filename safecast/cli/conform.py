@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safecast._errors import SafecastError, unknown
+from safecast._startup._safecast_autostart import FRAMEWORKS
 from safecast.cli import _shared
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ _PROGRESS_SECONDS = 5
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--framework", choices=("jax", "torch", "tvm"), default="jax", help="default: jax")
+    add("--framework", choices=FRAMEWORKS, default="jax", help="default: jax")
     add("--level", choices=("quick", "full", "complete"), default="quick", help="default: quick")
     add("--op", action="append", default=[], help="only these ops, as in convert,add,chain")
     add("--dtype", action="append", default=[], help="only these operand dtypes or cast targets")

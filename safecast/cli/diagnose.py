@@ -1,4 +1,4 @@
-"""Find the compiler fault behind a JAX script's crash or wrong result, and write a rule for it."""
+"""Find the compiler fault behind a script's crash or wrong result, and write a rule for it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from safecast.cli import _shared, verify
 
 if TYPE_CHECKING:
-    from safecast.diagnose.diagnosis import Diagnosis, Investigation
+    from safecast.diagnose.model import Finding
+    from safecast.diagnose.script import Diagnosis
 
 _EXIT_CODES = {
     "no remedy": verify.FOUND,
@@ -38,26 +39,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from safecast.diagnose.diagnosis import Doctor, prepare_folder, write_folder
-    from safecast.diagnose.session import open_session
+    from safecast.diagnose.report import prepare_folder, write_folder
+    from safecast.diagnose.script import Diagnosis
+    from safecast.diagnose.session import Session
+    from safecast.sandbox import tail
 
     with tempfile.TemporaryFile() as output:
         launch = verify.launch_of(args, output.fileno())
         prepare_folder(args.out)
-        with open_session(args.budget, args.hang_after, verify.progress_printer()) as session:
-            doctor = Doctor(session, launch)
-            doctor.diagnose()
-            files = write_folder(doctor.diagnosis, args.out, args.keep_data)
-        output.seek(max(0, output.seek(0, 2) - _OUTPUT_SHOWN))
-        last_words = output.read().decode(errors="replace")
-    diagnosis = doctor.diagnosis
+        with Session(args.budget, args.hang_after, verify.progress_printer()) as session:
+            session.stop_at_signals()
+            diagnosis = Diagnosis(session, launch)
+            diagnosis.run()
+            files = write_folder(diagnosis.findings, args.out, args.keep_data)
+        last_words = tail(output, _OUTPUT_SHOWN)
     if diagnosis.verdict == "own bug":
         _shared.progress(f"safecast: the program's output ends with:\n{last_words}")
     if args.json:
         _shared.print_json({
             "verdict": diagnosis.verdict,
             "stopped_by": session.stopped_by,
-            "faults": list(map(_describe, diagnosis.faults)),
+            "faults": list(map(_describe, diagnosis.findings)),
             "files": list(map(str, files)),
             "last_run": verify.describe(diagnosis.last_run),
         })  # fmt: skip
@@ -70,44 +72,45 @@ def run(args: argparse.Namespace) -> int:
     return _EXIT_CODES.get(diagnosis.verdict, 0)
 
 
-def _describe(fault: Investigation) -> dict[str, Any]:
-    draft = fault.draft
+def _describe(finding: Finding) -> dict[str, Any]:
+    from safecast.diagnose.report import rule_id
+
     return {
-        **verify.describe_finding(fault.finding),
-        "known_as": fault.known_as,
-        "rule": draft and draft.exhibit.rule_id,
-        "remedy": draft and draft.cure.remedy,
-        "proven": fault.is_proven,
-        "needs_own_data": fault.exhibit and fault.exhibit.is_private,
+        **verify.describe_finding(finding),
+        "known_as": finding.known_as,
+        "rule": finding.draft and rule_id(finding),
+        "remedy": finding.draft and finding.draft.remedy,
+        "proven": finding.is_proven,
+        "needs_own_data": finding.description and finding.description.is_private,
     }
 
 
 def _print(diagnosis: Diagnosis, files: list[Path], keep_data: bool) -> None:
-    for fault in diagnosis.faults:
-        verify.print_finding(fault.finding)
-        if fault.known_as:
-            print(f"  This is the known fault {fault.known_as}. {fault.advice}")
-        if fault.draft:
-            proof = "proven by a rerun" if fault.is_proven else "NOT proven by a rerun"
-            print(f"  remedy: {fault.draft.cure}; {proof}")
-        if fault.exhibit and fault.exhibit.is_private:
+    for finding in diagnosis.findings:
+        verify.print_finding(finding)
+        if finding.known_as:
+            print(f"  This is the known fault {finding.known_as}. {finding.advice}")
+        if finding.draft:
+            proof = "proven by a rerun" if finding.is_proven else "NOT proven by a rerun"
+            print(f"  remedy: {finding.draft}; {proof}")
+        if finding.description and finding.description.is_private:
             print("  It fails only on the program's own numbers, which a rule's probe then holds.")
             if not keep_data:
                 print("  --keep-data would write a reproducer with them.")
     for refusal in diagnosis.last_run.refusals:
         print(refusal)
-    if not diagnosis.faults:
+    if not diagnosis.findings:
         verify.print_unjudged(diagnosis.last_run)
     print(_conclusion(diagnosis))
     for path in files:
         print(f"wrote {path}")
-    if diagnosis.drafts:
+    if diagnosis.has_rules:
         print(f"To use the rule: SAFECAST_RULES={shlex.quote(str(files[0]))} safecast run ...")
 
 
 def _conclusion(diagnosis: Diagnosis) -> str:
     ending = diagnosis.last_run.ending
-    if diagnosis.verdict == "own bug" and diagnosis.drafts:
+    if diagnosis.verdict == "own bug" and diagnosis.has_rules:
         return f"The fault is cured, but the program still {ending}, for a reason of its own."
     return {
         "healthy": "No fault of the compiler was found, so no rule was written.",

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from dataclasses import asdict
 from typing import Any
 
-from safecast import _advice, _environment_switch, host
-from safecast._guard import current_facts, decide
-from safecast._settings import Settings
+from safecast import host
 from safecast.cli import _shared
 from safecast.frameworks import all_frameworks
+from safecast.guard import environment
+from safecast.guard.decide import APPLIED, current_evidence, decide, weigh
+from safecast.guard.settings import Settings
 from safecast.table import Table, why_unaffected
+from safecast.table.advice import nearest_without
+from safecast.table.measurements import is_measured
 
+_BASES = {
+    "check": "this host's probes",
+    "record": "the table's measurements",
+    "bounds": "the rule's bounds alone",
+    "switch": "a switch",
+}
 _NOTABLE_FEATURES = ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "bf16", "sve", "sve2")
 
 
@@ -33,19 +43,24 @@ def examine(settings: Settings, table: Table) -> dict[str, Any]:
     from safecast.host.named import cpu_name
 
     machine = host.detect()
-    facts = {name: current_facts(framework) for name, framework in all_frameworks().items()}
+    evidence = current_evidence(table)
+    facts_of = {
+        name: functools.cache(functools.partial(all_frameworks()[name].describe, machine))
+        for name in evidence
+    }
     rules = []
     for rule in table.rules.values():
-        own = facts[rule.framework]
-        state, reason = decide(rule, own, settings)
+        own = evidence.get(rule.framework)
+        state, reason, basis = decide(rule, own, settings)
         upgrade = None
-        if own and why_unaffected(rule, own) is None:
-            upgrade = _advice.nearest_without(table, [rule], machine, own.version)[1]
+        if own and weigh(rule, own).state in APPLIED and not why_unaffected(rule, own.facts):
+            upgrade = nearest_without([rule], own.facts.version, facts_of[rule.framework])[1]
         rules.append({
             "id": rule.id,
             "framework": rule.framework,
             "state": state,
             "reason": reason,
+            "decided_by": basis,
             "evidence": rule.evidence,
             "tier": rule.tier,
             "symptom": rule.symptom,
@@ -55,19 +70,20 @@ def examine(settings: Settings, table: Table) -> dict[str, Any]:
     frameworks = {
         name: {
             "package": all_frameworks()[name].distribution,
-            "version": own.version,
-            "measured": _advice.is_measured(table, name, own.version),
-            "target_features": sorted(own.features),
-            "details": dict(own.details),
+            "version": own.facts.version,
+            "measured": is_measured(name, own.facts.version),
+            "rules_checked": len(own.checked),
+            "needs_check": not own.is_complete(name, table.of(name)),
+            "target_features": sorted(own.facts.features),
+            "details": dict(own.facts.details),
         }
-        for name, own in facts.items()
-        if own
+        for name, own in evidence.items()
     }
     return {
         "host": {**asdict(machine), "features": sorted(machine.features), "cpu": cpu_name()},
         "table": table.version,
         "mode": settings.mode,
-        "enabled_for_environment": _environment_switch.is_enabled(),
+        "enabled_for_environment": environment.is_enabled(),
         "frameworks": frameworks,
         "rules": rules,
     }
@@ -90,16 +106,19 @@ def _print(report: dict[str, Any]) -> None:
         if found := report["frameworks"].get(name):
             parts = [f"{found['package']} {found['version']}"]
             parts += [f"{key}: {value}" for key, value in found["details"].items()]
-            if not found["measured"]:
-                parts.append("UNMEASURED release: open rules stay on; run `safecast check`")
+            if found["needs_check"]:
+                parts.append("UNMEASURED release: only open rules are on; run `safecast check`")
+            if found["rules_checked"]:
+                parts.append(f"{found['rules_checked']} rules checked on this host")
             summary.append((name, ", ".join(parts)))
         else:
             summary.append((name, "not installed"))
     _shared.print_columns(summary)
     print()
-    rows = []
+    rows = [("rule", "state", "evidence", "decided by", "reason")]
     for rule in sorted(report["rules"], key=lambda rule: rule["state"]):
         upgrade = f"; needless from {rule['needless_from']}" if rule["needless_from"] else ""
         evidence = _shared.evidence_label(rule["evidence"])
-        rows.append((rule["id"], rule["state"], evidence, rule["reason"] + upgrade))
+        basis = _BASES[rule["decided_by"]]
+        rows.append((rule["id"], rule["state"], evidence, basis, rule["reason"] + upgrade))
     _shared.print_columns(rows)

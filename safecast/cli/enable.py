@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from safecast import _environment_switch
 from safecast.cli import _shared
+from safecast.guard import environment
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, on: bool = True) -> int:
-    path = _environment_switch.switch(on)
+    path = environment.switch(on)
     if args.json:
         _shared.print_json({"enabled": on, "file": str(path)})
     else:

@@ -10,7 +10,7 @@ from safecast import table
 from safecast.cli import _shared
 from safecast.frameworks import vocabularies
 from safecast.table.schema import json_schema
-from safecast.table.unparse import as_data
+from safecast.table.write import as_data
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

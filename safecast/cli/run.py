@@ -6,10 +6,10 @@ import argparse
 import os
 import sys
 
-from safecast import _inheritance
-from safecast._guard import load_table
-from safecast._settings import Settings
 from safecast.cli import _shared
+from safecast.guard import children
+from safecast.guard.decide import load_table
+from safecast.guard.settings import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
 
         _shared.print_json(examine(settings, load_table(settings)), file=sys.stderr)
         sys.stderr.flush()
-    _inheritance.export(settings)
+    children.export(settings)
+    os.environ[children.SUMMARY_VARIABLE] = str(os.getpid())
     # Becoming the program keeps its exit code, signals, tracebacks and __main__ just as they are.
     os.execv(sys.executable, [sys.executable, *program])

@@ -1,9 +1,8 @@
-"""Run a JAX script or module, and check what the compiler made of it against independent judges."""
+"""Run a script or module, and check what the compiler made of it against independent judges."""
 
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import math
 import os
 import sys
@@ -12,13 +11,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from safecast._errors import SafecastError
-from safecast._guard import load_table
-from safecast._settings import Settings
 from safecast.cli import _shared
+from safecast.frameworks import all_frameworks
+from safecast.guard.decide import load_table
+from safecast.guard.settings import Settings
 
 if TYPE_CHECKING:
     from safecast.diagnose.launch import Launch
-    from safecast.diagnose.verification import Finding, Verification
+    from safecast.diagnose.model import Finding
+    from safecast.diagnose.verify import Verification
 
 FOUND, PROGRAM_FAILED, UNFINISHED, INTERRUPTED = 1, 3, 4, 130
 _NAMES_SHOWN = 3
@@ -60,14 +61,15 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def launch_of(args: argparse.Namespace, output: int | None) -> Launch:
+    from safecast.diagnose.backend import backend_types
     from safecast.diagnose.launch import Launch
 
     program = _shared.program_arguments(args)
-    if importlib.util.find_spec("jax") is None:
-        raise SafecastError("jax is not installed, and this command is for JAX programs")
+    if not any(all_frameworks()[name].installed_version() for name in backend_types()):
+        raise SafecastError(f"this command needs {' or '.join(backend_types())}: none is installed")
     settings = Settings.from_environment(os.environ).with_arguments(ignore_table=args.ignore_table)
     load_table(settings)  # a bad rule file stops us here, not in the middle of the program
-    return Launch(program, settings, args.hang_after, args.call, output)
+    return Launch(program, settings, args.call, output)
 
 
 def progress_printer() -> Callable[[str], None]:
@@ -85,15 +87,15 @@ def progress_printer() -> Callable[[str], None]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from safecast.diagnose.session import open_session
+    from safecast.diagnose.session import Session
+    from safecast.diagnose.verify import Verification
 
     launch = launch_of(args, sys.stderr.fileno() if args.json else None)
-    with (
-        open_session(args.budget, args.hang_after, progress_printer()) as session,
-        session.until_stopped(),
-    ):
-        session.verify(launch, share=0.5)
-    result = session.latest
+    with Session(args.budget, args.hang_after, progress_printer()) as session:
+        session.stop_at_signals()
+        result = Verification(session, launch)
+        with session.until_stopped():
+            result.run(share=0.5)
     if args.json:
         _shared.print_json({**describe(result), "stopped_by": session.stopped_by})
     else:
@@ -126,8 +128,8 @@ def describe(result: Verification) -> dict[str, Any]:
 
 def describe_finding(finding: Finding) -> dict[str, Any]:
     return {
-        "kind": finding.fault.failure.kind,
-        "detail": finding.fault.failure.detail,
+        "kind": finding.failure.kind,
+        "detail": finding.failure.detail,
         "lines": finding.lines,
         "program": finding.program,
         "call": finding.call,
@@ -142,11 +144,11 @@ def print_finding(finding: Finding) -> None:
         "unknown line"
     ]
     when = f"call {finding.call} of" if finding.call else "compiling"
-    print(f"{first}: {finding.fault.failure.kind} in {when} {finding.program}")
+    print(f"{first}: {finding.failure.kind} in {when} {finding.program}")
     print(f"  ops: {_some(finding.ops, 8)}")
     if others:
         print(f"  also from: {_some(others, _NAMES_SHOWN)}")
-    print(f"  {finding.fault.failure.detail}")
+    print(f"  {finding.failure.detail}")
     for judge, opinion in finding.opinions.items():
         print(f"  {judge}: {opinion}")
     if finding.seen_in == "piece":

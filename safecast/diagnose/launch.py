@@ -10,13 +10,13 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from safecast._inheritance import STARTUP_FOLDER
-from safecast._settings import Settings
-from safecast.diagnose.journal import CALLS_VARIABLE, FOLDER_VARIABLE, Busy, Journal
+from safecast.diagnose.recording import CALLS_VARIABLE, Busy, Journal
+from safecast.diagnose.session import Session
+from safecast.guard.children import JOURNAL_VARIABLE, STARTUP_FOLDER
+from safecast.guard.settings import Settings
+from safecast.sandbox import describe_exit
 
-_RECORDER_FOLDER = str(Path(__file__).with_name("_startup"))
 _POLL_SECONDS = 0.1
 
 
@@ -25,7 +25,6 @@ class Launch:
     arguments: Sequence[str]
     """What follows `python`."""
     settings: Settings
-    hang_after: float
     calls: Sequence[int] = ()
     """To record beside the usual sample."""
     output: int | None = None
@@ -46,18 +45,16 @@ class Ending:
                 if self.unfinished
                 else "was stopped at its share of the time budget"
             )
-        if self.returncode < 0:
-            return f"died ({signal.strsignal(-self.returncode)})"
-        return f"exited with status {self.returncode}"
+        return describe_exit(self.returncode)
 
 
-def run_recorded(launch: Launch, journal: Journal, seconds: float) -> Ending:
-    path = [_RECORDER_FOLDER, STARTUP_FOLDER, os.environ.get("PYTHONPATH", "")]
+def run_recorded(launch: Launch, journal: Journal, seconds: float, session: Session) -> Ending:
+    path = [STARTUP_FOLDER, os.environ.get("PYTHONPATH", "")]
     environment = {
         **os.environ,
         **launch.settings.to_environment(),
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
-        FOLDER_VARIABLE: str(journal.folder),
+        JOURNAL_VARIABLE: str(journal.folder),
         CALLS_VARIABLE: " ".join(map(str, launch.calls)),
     }
     deadline = time.monotonic() + seconds
@@ -69,14 +66,16 @@ def run_recorded(launch: Launch, journal: Journal, seconds: float) -> Ending:
         start_new_session=True,  # a group of its own, to be ended as one
     )
     try:
+        session.answer_for(process.pid)
         while time.monotonic() < deadline:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 returncode = process.wait(_POLL_SECONDS)
                 return Ending(returncode, journal.busy() if returncode else ())
-            if stuck := [b for b in journal.busy() if time.time() - b.since > launch.hang_after]:
+            if stuck := [b for b in journal.busy() if time.time() - b.since > session.hang_after]:
                 return Ending(None, stuck)
         return Ending(None)
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
+        session.answer_for(0)
         process.wait()

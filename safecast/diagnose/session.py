@@ -3,38 +3,93 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
+import itertools
 import signal
+import subprocess
+import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from safecast.conformance.workers import CallFailed
-from safecast.diagnose.bench import Budget, Inconclusive, Lab, OutOfTime
-from safecast.diagnose.journal import Journal
-from safecast.diagnose.launch import Launch, run_recorded
-from safecast.diagnose.verification import Verification, Verifier
+from safecast.diagnose.model import Inconclusive
+from safecast.sandbox import CallFailed, Hung, Sandbox
+
+# Outlives a SIGKILL of the command. At the end of its input, it ends the process group that it was
+# last told of, and removes the folder.
+_JANITOR = """
+import contextlib, os, shutil, sys, time
+for group in map(int, sys.stdin.readlines()[-1:]):
+    with contextlib.suppress(OSError):
+        if group:
+            os.killpg(group, 9)
+            time.sleep(0.2)
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
 
 
-@dataclass
-class Session:
-    lab: Lab
-    scratch: Path
-    progress: Callable[[str], None]
-    latest: Verification = field(default_factory=Verification)
-    stopped_by: str | None = None
+class OutOfTime(Exception):
+    """The command's time budget is spent."""
 
-    def verify(self, launch: Launch, share: float, first_only: bool = False) -> Verification:
-        """Runs the program for at most `share` of the time that is left, and judges what it did."""
-        journal = Journal(Path(tempfile.mkdtemp(dir=self.scratch)))
-        verifier = Verifier(self.lab, launch.settings, journal, self.progress)
-        self.latest = verifier.result
-        ending = run_recorded(launch, journal, self.lab.budget.left() * share)
-        self.progress(f"the program {ending}")
-        verifier.judge_all(ending, first_only)
-        shutil.rmtree(journal.folder)
-        return verifier.result
+
+class Session(contextlib.ExitStack):
+    def __init__(
+        self, seconds: float, hang_after: float, progress: Callable[[str], None] = lambda _: None
+    ) -> None:
+        super().__init__()
+        self.hang_after, self.progress = hang_after, progress
+        self.stopped_by: str | None = None
+        self.allow(seconds)
+        self._sandboxes: dict[object, Sandbox] = {}
+        self._numbers = itertools.count()
+        self._scratch = Path(tempfile.mkdtemp(prefix="safecast-"))
+        self._janitor = self.enter_context(
+            subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _JANITOR, self._scratch],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                text=True,
+                start_new_session=True,
+            )
+        )
+
+    def allow(self, seconds: float) -> None:
+        self._end = time.monotonic() + seconds
+
+    def time_left(self) -> float:
+        """Raises OutOfTime if there is none."""
+        if (seconds := self._end - time.monotonic()) <= 0:
+            raise OutOfTime
+        return seconds
+
+    def new_path(self, suffix: str = "") -> Path:
+        return self._scratch / f"{next(self._numbers)}{suffix}"
+
+    def call(
+        self,
+        function: Callable[..., Any] | str,
+        *args: Any,
+        timeout: float,
+        env: Mapping[str, str] | None = None,
+        preload: str = "",
+    ) -> Any:
+        """In a sandbox, of which there is one for each `env` and `preload`."""
+        key = (preload, *sorted((env or {}).items()))
+        if key not in self._sandboxes:
+            self._sandboxes[key] = self.enter_context(Sandbox(env, preload))
+        try:
+            return self._sandboxes[key].call(
+                function, *args, timeout=min(timeout, self.time_left())
+            )
+        except Hung:
+            self.time_left()
+            raise
+
+    def answer_for(self, group: int) -> None:
+        """The process group to end should this process be killed; 0 for none."""
+        print(group, file=self._janitor.stdin, flush=True)
 
     @contextlib.contextmanager
     def until_stopped(self) -> Iterator[None]:
@@ -48,14 +103,7 @@ class Session:
         except (CallFailed, Inconclusive) as failure:
             self.stopped_by = str(failure)
 
-
-@contextlib.contextmanager
-def open_session(
-    seconds: float, hang_after: float, progress: Callable[[str], None]
-) -> Iterator[Session]:
-    with contextlib.ExitStack() as stack:
+    def stop_at_signals(self) -> None:
+        """Takes SIGTERM and SIGHUP for Ctrl-C."""
         for number in (signal.SIGTERM, signal.SIGHUP):
-            stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="safecast-"))
-        lab = stack.enter_context(contextlib.closing(Lab(Budget(seconds), hang_after)))
-        yield Session(lab, Path(scratch), progress)
+            self.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, get_args, get_origin
 
@@ -52,7 +53,7 @@ def typed(value: Any, kind: Any) -> Any:
     if get_origin(kind) is list:
         return [typed(item, get_args(kind)[0]) for item in many(value)]
     if type(value) is not kind and not (kind is float and type(value) is int):
-        raise SafecastError(f"expected {_KIND_NAMES[kind]}, got {repr(value)[:60]}")
+        raise SafecastError(f"expected {_KIND_NAMES[kind]}, got {reprlib.repr(value)}")
     return value
 
 

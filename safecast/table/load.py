@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ else:
     import tomli as tomllib
 
 MAX_FILE_BYTES = 2 * 2**20
+MAX_KEY_PARTS = 64
+# The TOML parser takes memory quadratic in the parts of a dotted key.
+_LONG_KEY = rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{MAX_KEY_PARTS}}}"""
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the rules inside the package; a checkout holds them beside it.
@@ -31,8 +35,9 @@ SHIPPED = _PACKAGE / "rules" if (_PACKAGE / "rules").is_dir() else _PACKAGE.pare
 class Table:
     version: str
     rules: Mapping[str, Rule]
-    measured: Mapping[str, list[str]]
-    """For each framework, the releases that the shipped rules were measured on, oldest first."""
+
+    def of(self, framework: str) -> list[Rule]:
+        return [rule for rule in self.rules.values() if rule.framework == framework]
 
 
 def load(
@@ -43,7 +48,7 @@ def load(
     for path in paths:
         rules.update(_read_path(Path(path), vocabularies))
     about = json.loads((SHIPPED / "table.json").read_bytes())
-    return Table(about["version"], rules, about["measured"])
+    return Table(about["version"], rules)
 
 
 @functools.cache
@@ -79,7 +84,10 @@ def read_file(path: Path, vocabularies: Mapping[str, Vocabulary]) -> list[Rule]:
                 data = file.read(MAX_FILE_BYTES + 1)
             if len(data) > MAX_FILE_BYTES:
                 raise SafecastError(f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-            document = tomllib.loads(data.decode("utf-8-sig"))
+            text = data.decode("utf-8-sig")
+            if path.parent != SHIPPED and re.search(_LONG_KEY, text):
+                raise SafecastError(f"a dotted key has more than {MAX_KEY_PARTS} parts")
+            document = tomllib.loads(text)
         except OSError as error:
             raise SafecastError(error.strerror) from None
         except UnicodeDecodeError as error:

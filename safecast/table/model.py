@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from safecast.table.ranges import Range
+
+DYNAMIC = -1
+"""The length of an axis that is known only when the program runs. It passes every test of size."""
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    """NumPy's name, or "" for what is no tensor."""
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return DYNAMIC if DYNAMIC in self.shape else math.prod(self.shape)
 
 
 @dataclass(frozen=True)
@@ -21,6 +35,8 @@ class Facts:
     virtual: bool = False
     details: Mapping[str, str] = field(default_factory=dict)
     """For `doctor` only, such as the LLVM version."""
+    flags: str = ""
+    """The user's switches that change what the compiler emits."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +63,18 @@ class Pattern:
     feeds: Pattern | None = None
     through: frozenset[str] = frozenset()
 
+    @property
+    def tests_op(self) -> bool:
+        """False if it tests a value's type alone."""
+        return bool(self.ops or self.attrs or self.operands or self.any_operand or self.feeds)
+
 
 @dataclass(frozen=True)
 class Remedy:
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
+    preconditions: tuple[tuple[str, frozenset[str]], ...] = ()
+    """Tests of attributes, which each of the rule's patterns inherits."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -13,6 +14,9 @@ from safecast.table.ranges import Range
 from safecast.table.vocabulary import ARCHITECTURES, DTYPES, EVIDENCE, SYSTEMS, TIERS, Vocabulary
 
 T = TypeVar("T")
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 200
 
 FORMAT = 1
 MAX_PATTERN_DEPTH = 8
@@ -33,12 +37,12 @@ def parse_document(
         )
     fields = table(document, ("format", "framework", "rule"), ("format", "framework"))
     if type(stated) is not int or stated != FORMAT:
-        raise SafecastError(f"format must be the number {FORMAT}, got {stated!r}")
+        raise SafecastError(f"format must be the number {FORMAT}, got {reprlib.repr(stated)}")
     framework = word(fields["framework"], "framework", vocabularies)
     parser = _RuleParser(framework, vocabularies[framework], source)
     rules: dict[str, Rule] = {}
     for number, entry in enumerate(many(fields.get("rule", [])), start=1):
-        with inside(f"rule {_peek(entry, 'id') or number!r}"):
+        with inside(f"rule {_SHORT.repr(_peek(entry, 'id') or number)}"):
             rule = parser.rule(entry)
             if rules.setdefault(rule.id, rule) is not rule:
                 raise SafecastError("an earlier rule in this file has the same id")
@@ -82,6 +86,8 @@ def _numbers(value: Any) -> Range:
 def _attribute_test(value: Any) -> Range | frozenset[str]:
     if isinstance(value, bool):
         return frozenset({str(value).lower()})
+    if isinstance(value, str) and word(value) == "inf":
+        return _numbers("inf")
     if isinstance(value, list) or (isinstance(value, str) and value.strip()[:1].isalpha()):
         return _words("word")(value)
     return _numbers(value)
@@ -175,12 +181,13 @@ class _RuleParser:
         spec = self._vocabulary.remedies[name]
         arguments = typed_table(fields, {"name": str, **spec.required}, spec.optional)
         del arguments["name"]
-        unhandled = {op for pattern in patterns for op in pattern.ops} - spec.ops
+        unhandled = {op for pattern in patterns for op in pattern.ops} - set(spec.ops)
         if spec.ops and unhandled:
             raise SafecastError(
                 f"{name!r} cannot handle {min(unhandled)!r}, only {', '.join(sorted(spec.ops))}"
             )
-        return Remedy(name, arguments)
+        needs = tuple((key, frozenset({value})) for key, value in spec.preconditions.items())
+        return Remedy(name, arguments, needs)
 
     def _probe(self, entry: Any) -> Mapping[str, Any]:
         return typed_table(entry, self._vocabulary.probe_required, self._vocabulary.probe_optional)

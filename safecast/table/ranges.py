@@ -13,7 +13,6 @@ _COMPARISONS: dict[str, Callable[[Point, Point], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
     "==": operator.eq,
-    "!=": operator.ne,
     ">=": operator.ge,
     ">": operator.gt,
 }
@@ -33,10 +32,24 @@ def parse_version(text: str) -> Point:
     return tuple(numbers)
 
 
+def is_prerelease(text: str) -> bool:
+    """True for a nightly or a release candidate, and for a name that is no valid version."""
+    if _VERSION.fullmatch(text):
+        return False
+    from packaging.version import InvalidVersion, Version  # only here: it slows start-up
+
+    try:
+        return Version(text).is_prerelease
+    except InvalidVersion:
+        return True
+
+
 @dataclass(frozen=True)
 class Range:
     text: str
     clauses: tuple[tuple[str, Point], ...]
+    """The tightest of each kind, so that a long range costs no more than a short one."""
+    excluded: frozenset[Point]
 
     @classmethod
     def of_versions(cls, text: str) -> Range:
@@ -50,13 +63,16 @@ class Range:
     def _parse(
         cls, text: str, syntax: re.Pattern[str], to_point: Callable[[str], Point], example: str
     ) -> Range:
-        clauses = []
+        bounds: dict[str, set[Point]] = {}
         for part in text.split(","):
             found = _CLAUSE.fullmatch(part)
             if not found or not syntax.fullmatch(found[2]):
                 raise ValueError(f"bad range {text[:100]!r}; write it like {example!r}")
-            clauses.append((found[1] or "==", to_point(found[2])))
-        parsed = cls("".join(text.split()), tuple(clauses))
+            bounds.setdefault(found[1] or "==", set()).add(to_point(found[2]))
+        excluded = frozenset(bounds.pop("!=", ()))
+        clauses = [(sign, min(points)) for sign, points in bounds.items() if sign[0] != ">"]
+        clauses += [(sign, max(points)) for sign, points in bounds.items() if sign[0] != "<"]
+        parsed = cls("".join(text.split()), tuple(dict.fromkeys(clauses)), excluded)
         # If anything is in the range, then a bound is, or a point just past one, or the least.
         witnesses = [(), *(p for _, bound in clauses for p in (bound, (*bound, float("-inf"))))]
         if not any(map(parsed.holds, witnesses)):
@@ -64,7 +80,9 @@ class Range:
         return parsed
 
     def holds(self, point: Point) -> bool:
-        return all(_COMPARISONS[sign](point, bound) for sign, bound in self.clauses)
+        return point not in self.excluded and all(
+            _COMPARISONS[sign](point, bound) for sign, bound in self.clauses
+        )
 
     def __contains__(self, number: float) -> bool:
         return self.holds((number,))

@@ -1,20 +1,25 @@
-"""Whether a rule applies, as a pure function of facts."""
+"""Whether a rule's own bounds say that it applies."""
 
 from __future__ import annotations
 
+from safecast.table.measurements import release_before
 from safecast.table.model import Condition, Facts, Rule
-from safecast.table.ranges import parse_version
+from safecast.table.ranges import is_prerelease, parse_version
 
 
 def why_unaffected(rule: Rule, facts: Facts) -> str | None:
     """None if the fault is present; else what the closest of the rule's conditions misses."""
-    misses = min((_misses(condition, facts) for condition in rule.when), key=len)
+    releases = [facts.version]
+    # A nightly is named after the next release, and may have the faults of either neighbour.
+    if is_prerelease(facts.version) and (last := release_before(rule.framework, facts.version)):
+        releases.append(last)
+    misses = min((_misses(condition, facts, releases) for condition in rule.when), key=len)
     return "; ".join(misses) or None
 
 
-def _misses(condition: Condition, facts: Facts) -> list[str]:
+def _misses(condition: Condition, facts: Facts, releases: list[str]) -> list[str]:
     misses = []
-    if not condition.versions.holds(parse_version(facts.version)):
+    if not any(condition.versions.holds(parse_version(release)) for release in releases):
         misses.append(f"release {facts.version} is outside {condition.versions.text}")
     for wanted, actual in ((condition.arch, facts.arch), (condition.os, facts.os)):
         if wanted and actual not in wanted:

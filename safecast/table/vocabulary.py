@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 EVIDENCE = ("native", "emulated", "reported")
 TIERS = ("default", "exact")
 ARCHITECTURES = ("x86_64", "aarch64", "ppc64le", "riscv64", "s390x")
 SYSTEMS = ("linux", "macos", "windows")
+PATTERN_KEYS = (
+    "op", "dtype", "size", "rank", "attrs", "operands", "any_operand", "feeds", "through",
+)  # fmt: skip
 
 _SIGNED = tuple(f"int{bits}" for bits in (2, 4, 8, 16, 32, 64))
 _UNSIGNED = tuple(f"u{name}" for name in _SIGNED)
@@ -46,12 +49,44 @@ DTYPES: Mapping[str, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
+class OpSpec:
+    operands: int | None = None
+    """The most that it takes, if there is a limit."""
+    gives: tuple[str, ...] = ()
+    """The dtypes that its result can have; empty for all."""
+
+
+@dataclass(frozen=True)
+class AttributeSpec:
+    numbers: bool = False
+    """It can hold numbers."""
+    words: Collection[str] | None = ()
+    """The words that it can hold; None for any."""
+    ops: Collection[str] = ()
+    """The ops that have it; empty for all."""
+
+
+NUMBERS = AttributeSpec(numbers=True)
+TRUTH = AttributeSpec(words=("true", "false"))
+
+
+@dataclass(frozen=True)
 class RemedySpec:
-    ops: frozenset[str] = frozenset()
-    """The ops that the remedy can handle; empty for all."""
+    function: str
+    """What applies it, within the adapter's `remedies`: "function" or "module.function"."""
+    cost: str
+    """What a program pays for it, in a few words."""
+    scope: Literal["op", "program"] = "op"
+    """Whether it changes the matched op, or how the whole program is compiled."""
+    ops: Collection[str] = ()
+    """The ops that it can handle; empty for all."""
+    preconditions: Mapping[str, str] = field(default_factory=dict)
+    """Attributes, and the word that each must hold for it to be exact. Patterns inherit them."""
     required: Mapping[str, Any] = field(default_factory=dict)
     optional: Mapping[str, Any] = field(default_factory=dict)
     """Arguments and their kinds; see `Vocabulary`."""
+    known: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For an argument that takes any word, those that lint does not warn of."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,14 +97,15 @@ class Vocabulary:
     `list[kind]`, or a frozenset of the words allowed.
     """
 
-    ops: frozenset[str]
+    ops: Mapping[str, OpSpec]
     remedies: Mapping[str, RemedySpec]
     probe_required: Mapping[str, Any]
     probe_optional: Mapping[str, Any] = field(default_factory=dict)
-    attrs: frozenset[str] = frozenset()
+    attrs: Mapping[str, AttributeSpec] = field(default_factory=dict)
     op_groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    pattern_keys: frozenset[str] = frozenset({"op", "dtype"})
-    """The keys of a pattern that this framework's matcher tests."""
+    pattern_keys: Collection[str] = PATTERN_KEYS
+    features: Collection[str] = ()
+    """Those that the adapter adds to the CPU's own."""
 
     def op_words(self) -> dict[str, tuple[str, ...]]:
         return {**{op: (op,) for op in self.ops}, **self.op_groups}

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from safecast._guard import current_facts, decide, load_table
-from safecast._settings import Settings
-from safecast.frameworks import all_frameworks
+from safecast.guard.decide import current_evidence, decide, load_table
+from safecast.guard.settings import Settings
 
 pytest.importorskip("jax", reason="verify and diagnose are for JAX programs")
 
@@ -17,8 +16,9 @@ def needs_fault():
     """`needs_fault(id)` gives the table's rule, or skips if the installed jax lacks its fault."""
 
     def rule_named(identifier):
-        rule = load_table(Settings()).rules[identifier]
-        state, reason = decide(rule, current_facts(all_frameworks()["jax"]), Settings())
+        table = load_table(Settings())
+        rule = table.rules[identifier]
+        state, reason, _ = decide(rule, current_evidence(table)["jax"], Settings())
         if state != "active":
             pytest.skip(f"this jax does not have {identifier}: {reason}")
         return rule

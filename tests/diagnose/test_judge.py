@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from safecast.diagnose.judge import LONG_LOOP, Evaluator
-from safecast.diagnose.pieces import cuts, pieces
-from safecast.diagnose.program import Case
-from safecast.diagnose.reader import read
+from safecast.diagnose.model import Case
+from safecast.frameworks.jax.diagnose.judge import LONG_LOOP, Evaluator
+from safecast.frameworks.jax.diagnose.pieces import cuts, pieces
+from safecast.frameworks.jax.diagnose.reader import read
 
 random = np.random.default_rng(0)
 X = random.normal(size=(6, 8)).astype(np.float32)

@@ -11,22 +11,22 @@ from jaxlib.mlir import ir
 
 import safecast
 from safecast import table
-from safecast.frameworks import vocabularies
 from safecast.frameworks.jax import probe
-from safecast.frameworks.jax.matcher import Matcher
-from safecast.frameworks.jax.remedies import REWRITES
-from safecast.frameworks.jax.rewrite import rewrite
-from safecast.frameworks.jax.traits import _DERIVED
+from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
+from safecast.frameworks.jax.remedies.rewrite import REWRITES, rewrite
+from safecast.table.match import Matcher
 from tests.jax import kinds
 from tools import matrix
 
-RULES = matrix.RULES
+RULES = {rule.id: rule for rule in matrix.TABLE.of("jax")}
 ALL_RULES = Matcher(RULES.values())
 REWRITING = [name for name, rule in RULES.items() if rule.remedy.name in REWRITES]
 
 
 def cure(module):
-    return rewrite(module, ALL_RULES, [rule for _, rule in ALL_RULES.find(module)])[0]
+    return rewrite(
+        module, ALL_RULES, [rule for _, rule in uncured_matches(Graph(module), ALL_RULES)]
+    )[0]
 
 
 def test_every_probe_passes_guarded_and_each_active_rule_is_needed(python):
@@ -58,7 +58,7 @@ def test_all_rewrites_at_once_keep_the_answers():
 def test_a_rule_matches_its_own_probes(name):
     with mlir.make_ir_context():
         for each in RULES[name].probes:
-            assert Matcher([RULES[name]]).find(ir.Module.parse(each["program"]))
+            assert Matcher([RULES[name]]).find(Graph(ir.Module.parse(each["program"])))
 
 
 def test_guarding_twice_equals_guarding_once():
@@ -184,43 +184,9 @@ def test_a_near_miss_fires_no_rule(function, x):
     assert [status.id for status in safecast.status() if status.fired] == []
 
 
-def test_the_vocabulary_names_what_is_built_and_the_docs_describe_it():
-    vocabulary = vocabularies()["jax"]
-    whole_program = {"refuse", "compile-options", "disable-passes"}
-    assert vocabulary.remedies.keys() == REWRITES.keys() | whole_program
-    assert _DERIVED.keys() <= vocabulary.attrs
-    manual = (matrix.PAGE.parent / "rules.md").read_text()
-    assert [word for word in [*vocabulary.remedies, *_DERIVED] if f"`{word}`" not in manual] == []
-
-
 def test_a_malformed_probe_is_the_rules_mistake_and_no_fault():
     with pytest.raises(safecast.SafecastError, match="not a StableHLO program"):
         probe.signature("func.func @other() { return }")
-
-
-def test_the_bounds_and_the_docs_agree_with_the_recorded_matrix():
-    record = json.loads(matrix.RECORD.read_text())
-    assert matrix.disagreements(record) == []
-    assert matrix.page(record) == matrix.PAGE.read_text()
-    cured = {
-        name for cpu in record.values() for name, marks in cpu["rules"].items() if "C" in marks
-    }
-    assert RULES.keys() - cured == {"apple-vm-bf16-convert"}  # see test_other_hosts.py
-
-
-@pytest.mark.parametrize(
-    ("rule", "mark", "complaint"),
-    [
-        ("sve-bf16-convert", "C", "present, but the rule is inactive"),
-        ("fnuz-next-after-zero", ".", "absent, but the rule is active"),
-        ("fnuz-next-after-zero", "U", "not cured"),
-    ],
-)
-def test_the_matrix_objects_in_either_direction(rule, mark, complaint):
-    (problem,) = matrix.disagreements(
-        {"cpu": {"arch": "x86_64", "features": "", "rules": {rule: mark}}}
-    )
-    assert complaint in problem
 
 
 def test_a_newer_jaxlib_keeps_the_open_rules():

@@ -68,9 +68,9 @@ def dilated(x):
 
 def test_probes_fail_unguarded_and_pass_guarded():
     probes = load(vocabularies()).rules[RULE].probes
-    assert [bool(probe.run(each)) for each in probes] == [not FORCED] * 3
+    assert [bool(probe.run_probe(each)) for each in probes] == [not FORCED] * 3
     safecast.install(force=FORCED)
-    assert [probe.run(each) for each in probes] == [None] * 3
+    assert [probe.run_probe(each) for each in probes] == [None] * 3
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -23,7 +23,7 @@ def state():
 
 
 def wrong():
-    return [bool(probe.run(each)) for each in load(vocabularies()).rules[RULE].probes]
+    return [bool(probe.run_probe(each)) for each in load(vocabularies()).rules[RULE].probes]
 
 
 safecast.install()

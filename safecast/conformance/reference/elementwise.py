@@ -24,7 +24,7 @@ Rule = Callable[..., Expected]
 
 
 @dataclass(frozen=True)
-class Op:
+class Arithmetic:
     """`on_integers` and `on_floats` take the format, then the wide operands."""
 
     arity: int
@@ -198,38 +198,40 @@ def _is_close(format: Format, a: Array, b: Array) -> Expected:
     return Expected.exactly(BOOL, answers[0], (disputed | undefined) & (a != b))
 
 
-def _comparison(function: Callable[..., Array]) -> Op:
-    return Op(2, _predicate(function), _predicate(function), takes_bool=True)
+def _comparison(function: Callable[..., Array]) -> Arithmetic:
+    return Arithmetic(2, _predicate(function), _predicate(function), takes_bool=True)
 
 
 OPS = {
-    "add": Op(2, _wrapping(np.add), _rounding(np.add)),
-    "sub": Op(2, _wrapping(np.subtract), _rounding(np.subtract)),
-    "mul": Op(2, _wrapping(np.multiply), _rounding(np.multiply)),
-    "div": Op(2, _division(remainder=False), _rounding(np.divide)),
-    "rem": Op(2, _division(remainder=True), _exact(np.fmod)),
-    "max": Op(2, _wrapping(np.maximum), _exact(_maximum), takes_bool=True),
-    "min": Op(2, _wrapping(np.minimum), _exact(lambda a, b: -_maximum(-a, -b)), takes_bool=True),
-    "neg": Op(1, _wrapping(np.negative), _exact(np.negative)),
-    "abs": Op(1, _wrapping(np.abs), _exact(np.abs), takes_unsigned=False),
-    "sign": Op(1, _wrapping(np.sign), _exact(lambda x: np.copysign(np.sign(x), x))),
-    "square": Op(1, _wrapping(np.square), _rounding(np.square)),
-    "sqrt": Op(1, None, _rounding(np.sqrt)),
-    "floor": Op(1, None, _exact(np.floor)),
-    "ceil": Op(1, None, _exact(np.ceil)),
-    "round_half_away": Op(1, None, _exact(_round_half_away)),
-    "round_half_even": Op(1, None, _exact(np.rint)),
-    "nextafter": Op(2, None, _next_after),
-    "is_finite": Op(1, None, _predicate(np.isfinite)),
-    "bitwise_and": Op(2, _wrapping(operator.and_), None, takes_bool=True),
-    "bitwise_or": Op(2, _wrapping(operator.or_), None, takes_bool=True),
-    "bitwise_xor": Op(2, _wrapping(operator.xor), None, takes_bool=True),
-    "bitwise_not": Op(1, _wrapping(operator.invert), None, takes_bool=True),
-    "population_count": Op(1, _population_count, None),
-    "clz": Op(1, _leading_zeros, None),
-    "shift_left": Op(2, _shift(operator.lshift), None),
-    "shift_right_logical": Op(2, _shift(operator.rshift), None),
-    "shift_right_arithmetic": Op(2, _shift(operator.rshift, arithmetic=True), None),
+    "add": Arithmetic(2, _wrapping(np.add), _rounding(np.add)),
+    "sub": Arithmetic(2, _wrapping(np.subtract), _rounding(np.subtract)),
+    "mul": Arithmetic(2, _wrapping(np.multiply), _rounding(np.multiply)),
+    "div": Arithmetic(2, _division(remainder=False), _rounding(np.divide)),
+    "rem": Arithmetic(2, _division(remainder=True), _exact(np.fmod)),
+    "max": Arithmetic(2, _wrapping(np.maximum), _exact(_maximum), takes_bool=True),
+    "min": Arithmetic(
+        2, _wrapping(np.minimum), _exact(lambda a, b: -_maximum(-a, -b)), takes_bool=True
+    ),
+    "neg": Arithmetic(1, _wrapping(np.negative), _exact(np.negative)),
+    "abs": Arithmetic(1, _wrapping(np.abs), _exact(np.abs), takes_unsigned=False),
+    "sign": Arithmetic(1, _wrapping(np.sign), _exact(lambda x: np.copysign(np.sign(x), x))),
+    "square": Arithmetic(1, _wrapping(np.square), _rounding(np.square)),
+    "sqrt": Arithmetic(1, None, _rounding(np.sqrt)),
+    "floor": Arithmetic(1, None, _exact(np.floor)),
+    "ceil": Arithmetic(1, None, _exact(np.ceil)),
+    "round_half_away": Arithmetic(1, None, _exact(_round_half_away)),
+    "round_half_even": Arithmetic(1, None, _exact(np.rint)),
+    "nextafter": Arithmetic(2, None, _next_after),
+    "is_finite": Arithmetic(1, None, _predicate(np.isfinite)),
+    "bitwise_and": Arithmetic(2, _wrapping(operator.and_), None, takes_bool=True),
+    "bitwise_or": Arithmetic(2, _wrapping(operator.or_), None, takes_bool=True),
+    "bitwise_xor": Arithmetic(2, _wrapping(operator.xor), None, takes_bool=True),
+    "bitwise_not": Arithmetic(1, _wrapping(operator.invert), None, takes_bool=True),
+    "population_count": Arithmetic(1, _population_count, None),
+    "clz": Arithmetic(1, _leading_zeros, None),
+    "shift_left": Arithmetic(2, _shift(operator.lshift), None),
+    "shift_right_logical": Arithmetic(2, _shift(operator.rshift), None),
+    "shift_right_arithmetic": Arithmetic(2, _shift(operator.rshift, arithmetic=True), None),
     **{name: _comparison(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    "isclose": Op(2, _is_close, _is_close, takes_bool=True),
+    "isclose": Arithmetic(2, _is_close, _is_close, takes_bool=True),
 }

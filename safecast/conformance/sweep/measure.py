@@ -25,7 +25,7 @@ class Unsupported(Exception):
     """The framework does not offer this op or dtype, and says so before it compiles."""
 
 
-class Framework(Protocol):
+class Builder(Protocol):
     """What each of the modules on_jax, on_torch and on_tvm has."""
 
     def version(self) -> str: ...
@@ -34,11 +34,11 @@ class Framework(Protocol):
 
 
 @functools.cache
-def _load(framework: str, guarded: bool, exact: bool) -> Framework:
+def _load(framework: str, guarded: bool, exact: bool) -> Builder:
     module = importlib.import_module(f"safecast.conformance.sweep.on_{framework}")
     if guarded:
         safecast.install(exact=exact)
-    return cast(Framework, module)
+    return cast(Builder, module)
 
 
 def describe(framework: str, guarded: bool, exact: bool) -> tuple[str, list[str]]:

@@ -12,7 +12,6 @@ from safecast.conformance.sweep.cells import Cell
 from safecast.conformance.sweep.random_chains import CHAIN_DTYPES
 
 LEVELS = ("quick", "full", "complete")
-FRAMEWORKS = ("jax", "torch", "tvm")
 OPS = ("convert", *elementwise.OPS, *aggregates.ARITY, "chain")
 
 Setting = tuple[str, tuple[int, ...]]

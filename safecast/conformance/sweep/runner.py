@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from safecast._errors import SafecastError
 from safecast.conformance.sweep import measure
 from safecast.conformance.sweep.cells import Cell, Outcome, Result
-from safecast.conformance.workers import CallFailed, Died, Hung, Worker
+from safecast.sandbox import CallFailed, Died, Hung, Sandbox
 
 _LAST_WORDS_KEPT = 400  # of a dead worker's output, without the stack frames
 
@@ -25,17 +25,19 @@ class Runner(ExitStack):
         self._framework, self._guarded, self._exact = framework, guarded, exact
         self._jobs, self.timeout = jobs, timeout
         # Each job has an unguarded and a guarded worker, and runs one at a time.
-        self._idle: queue.LifoQueue[tuple[Worker, Worker]] = queue.LifoQueue()
+        self._idle: queue.LifoQueue[tuple[Sandbox, Sandbox]] = queue.LifoQueue()
         for _ in range(jobs):
-            unguarded = self.enter_context(Worker({"SAFECAST_DISABLE": "1"}))
-            self._idle.put((unguarded, self.enter_context(Worker())))
+            unguarded = self.enter_context(Sandbox({"SAFECAST_DISABLE": "1"}))
+            self._idle.put((unguarded, self.enter_context(Sandbox())))
 
     def describe(self) -> tuple[str, list[str]]:
         """The framework's version, and the active rules."""
         pair = self._idle.get()
         try:
             arguments = (self._framework, self._guarded, self._exact)
-            return pair[self._guarded].call(measure.describe, *arguments, timeout=self.timeout)
+            sandbox = pair[self._guarded]
+            version, rules = sandbox.call(measure.describe, *arguments, timeout=self.timeout)
+            return version, rules
         except CallFailed as error:
             raise SafecastError(f"cannot start {self._framework}: {error}") from error
         finally:
@@ -59,10 +61,11 @@ class Runner(ExitStack):
         finally:
             self._idle.put(pair)
 
-    def _outcome(self, worker: Worker, guarded: bool, cell: Cell) -> Outcome:
+    def _outcome(self, sandbox: Sandbox, guarded: bool, cell: Cell) -> Outcome:
         arguments = (self._framework, guarded, self._exact, cell)
         try:
-            return worker.call(measure.measure, *arguments, timeout=self.timeout)
+            outcome: Outcome = sandbox.call(measure.measure, *arguments, timeout=self.timeout)
+            return outcome
         except Died as error:
             words = " ".join(line for line in error.output.splitlines() if " 0x" not in line)
             return Outcome("died", detail=f"{error}: {words[-_LAST_WORDS_KEPT:]}")

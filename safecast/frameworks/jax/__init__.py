@@ -4,5 +4,9 @@ from safecast.frameworks import Framework
 from safecast.frameworks.jax.vocabulary import VOCABULARY
 
 FRAMEWORK = Framework(
-    name="jax", distribution="jaxlib", version_module="jaxlib.version", vocabulary=VOCABULARY
+    name="jax",
+    distribution="jaxlib",
+    version_module="jaxlib.version",
+    vocabulary=VOCABULARY,
+    forks=True,
 )

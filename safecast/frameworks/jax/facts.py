@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 
@@ -24,6 +25,10 @@ _LEVELS = {
 }
 _CAP_KNOWN_SINCE = {"x86_64": parse_version("0.4.34"), "aarch64": parse_version("0.6.0")}
 _DEFAULT_CAP = {"aarch64": "NEON"}
+# These change nothing in the code that XLA emits.
+_HARMLESS_FLAGS = ("--xla_dump_", "--xla_force_host_platform_device_count", "--xla_gpu_")
+
+_flags_at_start: list[str] | None = None
 
 
 def describe(host: Host, version: str) -> Facts:
@@ -34,13 +39,39 @@ def describe(host: Host, version: str) -> Facts:
         above = list(levels.values())[list(levels).index(cap) + 1 :]
         barred = tuple(prefix for prefixes in above for prefix in prefixes)
         features = frozenset(name for name in features if not name.startswith(barred))
+    flags = " ".join(flag for flag in xla_flags() if not flag.startswith(_HARMLESS_FLAGS))
     details = {"ISA cap": cap or "none"}
-    return Facts(version, host.arch, host.os, features, host.virtual, details)
+    return Facts(version, host.arch, host.os, features, host.virtual, details, flags)
+
+
+def xla_flags() -> list[str]:
+    """Those that XLA has read, or would read now. XLA_FLAGS holds them, or names a file of them."""
+    if _flags_at_start is not None:
+        return _flags_at_start
+    text = os.environ.get("XLA_FLAGS", "").strip()
+    if text and not text.startswith("-"):
+        with contextlib.suppress(OSError), open(text, errors="replace") as file:
+            text = file.read()
+    return re.findall(r"""(?:[^\s"']|"[^"]*"|'[^']*')+""", text)
+
+
+def keep_flags() -> None:
+    """For when the backend starts, after which XLA never reads its flags again."""
+    global _flags_at_start
+    _flags_at_start = xla_flags()
+
+
+def xla_flag(name: str) -> str | None:
+    for flag in reversed(xla_flags()):
+        key, has_value, value = flag.partition("=")
+        if key == f"--{name}":
+            return value.strip("\"'") if has_value else "true"
+    return None
 
 
 def _isa_cap(arch: str, version: str) -> str | None:
     if arch not in _LEVELS or parse_version(version) < _CAP_KNOWN_SINCE[arch]:
         return None
-    given = re.findall(r"--xla_cpu_max_isa=[\"']?(\w*)", os.environ.get("XLA_FLAGS", ""))
-    cap = given[-1].upper() if given else _DEFAULT_CAP.get(arch)
+    given = xla_flag("xla_cpu_max_isa")
+    cap = _DEFAULT_CAP.get(arch) if given is None else given.upper()
     return cap if cap in _LEVELS[arch] else None  # XLA ignores a level that it does not know

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterable
@@ -11,21 +10,22 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from safecast._errors import SafecastError, SafecastWarning
-from safecast.frameworks import Guard
-from safecast.frameworks.jax import private
+from safecast.frameworks import Guard, Where, all_frameworks
+from safecast.frameworks.jax import facts, private
 from safecast.table import Rule
 
 if TYPE_CHECKING:
-    from safecast.frameworks.jax.matcher import Matcher
+    from safecast.frameworks.jax.remedies.program import Options
+    from safecast.table.match import Matcher
 
 _HOOK = private.CompileHook()
-_DISABLED_PASSES = "xla_disable_hlo_passes"
 
 
 def attach(guard: Guard) -> Callable[[], None]:
     shield = _Shield(guard)
     _HOOK.set(shield.compile)
-    if private.backend_has_started() and shield.matcher.rules:
+    private.at_backend_start(facts.keep_flags)
+    if private.backend_has_started():
         _clear_caches()
 
     def detach() -> None:
@@ -55,69 +55,67 @@ class _Shield:
     @functools.cached_property
     def matcher(self) -> Matcher:
         """Made at the first compile, since programs often set XLA_FLAGS after their imports."""
-        from safecast.frameworks.jax.matcher import Matcher
+        return self._guard.matcher(self._guard.active_rules(self._guard.facts()))
 
-        return Matcher(self._guard.active_rules(self._guard.facts()))
-
-    def compile(self, compile_module: private.Compile, module: Any, options: Any) -> Any:
+    def compile(self, compile_module: private.Compile, module: Any, users_options: Any) -> Any:
         try:
-            cured, rules = self._cure(module)
+            cured, options, rules = self._cure(module, users_options)
         except (SafecastError, Warning):
             raise
         except Exception as error:
             # The program may be healthy, so a bug of ours must not stop it.
-            _warn_unguarded("a program", error)
-            return compile_module(module, options)
+            _warn_unguarded((), f"{type(error).__name__}: {error}")
+            return compile_module(module, users_options)
         self.has_cured |= bool(rules)
-        if overrides := _overrides(rules, options):
-            changed = copy.deepcopy(options)
-            changed.env_option_overrides = [
-                *{**dict(options.env_option_overrides), **overrides}.items()
-            ]
+        if options and options.added:
             try:
-                return compile_module(cured, changed)
+                return compile_module(cured, options.merged())
             except Exception as error:
-                if not any(name in str(error) for name in overrides):
-                    raise
-                _warn_unguarded("a program, as this jaxlib rejects a rule's option", error)
-        return compile_module(cured, options)
+                setters = [rule for rule in rules if _scope(rule) == "program"]
+                _warn_unguarded(setters, f"it does not compile with {options.added}: {error}")
+        if cured is not module:
+            try:
+                return compile_module(cured, users_options)
+            except Exception as error:
+                _warn_unguarded(rules, f"its cured form does not compile: {error}")
+        return compile_module(module, users_options)
 
-    def _cure(self, module: Any) -> tuple[Any, list[Rule]]:
-        from safecast.frameworks.jax.ops import source_line
-        from safecast.frameworks.jax.rewrite import rewrite
+    def _cure(self, module: Any, users_options: Any) -> tuple[Any, Options | None, list[Rule]]:
+        from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
 
-        first_match: dict[Rule, Any] = {}
-        for op, rule in self.matcher.find(module):
-            first_match.setdefault(rule, op)
-        where = {rule: functools.partial(source_line, op) for rule, op in first_match.items()}
-        if not [rule for rule in first_match if self._guard.fire(rule, where[rule])]:
-            return module, []
-        cured, rules = rewrite(module, self.matcher, first_match)
+        if not self.matcher.rules:
+            return module, None, []
+        graph = Graph(module)
+        sites: dict[Rule, list[Where]] = {}
+        for op, rule in uncured_matches(graph, self.matcher):
+            sites.setdefault(rule, []).append(functools.partial(graph.line, op))
+        if not [rule for rule in sites if self._guard.fire(rule, *sites[rule])]:
+            return module, None, []
+        from safecast.frameworks.jax.remedies.program import OptionConflict, Options, Refusal
+        from safecast.frameworks.jax.remedies.rewrite import rewrite
+
+        cured, rules = rewrite(module, self.matcher, sites)
+        options = Options(users_options)
         for rule in rules:
-            if rule not in first_match:  # it matched another remedy's output
-                self._guard.fire(rule)
-            if rule.remedy.name == "refuse":
-                self._guard.refuse(rule, rule.remedy.arguments["advice"], where.get(rule))
-        return cured, rules
+            where = sites[rule][0] if rule in sites else None
+            if where is None:  # it matched another remedy's output
+                self._guard.fire(rule, *(site for own in sites.values() for site in own))
+            if _scope(rule) == "program":
+                try:
+                    remedy = all_frameworks()["jax"].remedy(rule.remedy.name)
+                    remedy(options, **rule.remedy.arguments)
+                except Refusal as advice:
+                    self._guard.refuse(rule, str(advice), where)
+                except OptionConflict as conflict:
+                    _warn_unguarded([rule], str(conflict))
+        return cured, options, rules
 
 
-def _overrides(rules: Iterable[Rule], options: Any) -> dict[str, Any]:
-    overrides: dict[str, Any] = {}
-    passes: set[str] = set()
-    for rule in rules:
-        if rule.remedy.name == "compile-options":
-            overrides.update(rule.remedy.arguments["options"])
-        elif rule.remedy.name == "disable-passes":
-            passes.update(rule.remedy.arguments["passes"])
-    if passes:
-        # The option replaces the list, so it has to repeat the passes that the user disabled.
-        from_flags = options.executable_build_options.debug_options.xla_disable_hlo_passes
-        users = dict(options.env_option_overrides).get(_DISABLED_PASSES, "")
-        passes.update(f"{from_flags},{users}".replace(",", " ").split())
-        overrides[_DISABLED_PASSES] = ",".join(sorted(passes))
-    return overrides
+def _scope(rule: Rule) -> str:
+    return all_frameworks()["jax"].vocabulary.remedies[rule.remedy.name].scope
 
 
-def _warn_unguarded(what: str, error: Exception) -> None:
-    message = f"safecast is NOT guarding {what}: {type(error).__name__}: {error}"
-    warnings.warn(message, SafecastWarning, stacklevel=1)
+def _warn_unguarded(rules: Iterable[Rule], problem: str) -> None:
+    against = ", ".join(rule.id for rule in rules)
+    message = f"safecast is NOT guarding a program{against and f' against {against}'}: "
+    warnings.warn(message + problem[:500], SafecastWarning, stacklevel=1)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,32 +13,86 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib.mlir import ir
 
 from safecast._errors import SafecastError
-from safecast.frameworks.jax.dtypes import MLIR_NAMES, TensorType, parse_type
-from safecast.frameworks.jax.ops import body_ops
-from safecast.table import parse_version
+from safecast.frameworks.jax.facts import xla_flags
+from safecast.frameworks.jax.ir.dtypes import MLIR_NAMES, parse_type
+from safecast.frameworks.jax.ir.graph import Graph
+from safecast.frameworks.jax.ir.ops import body_ops
+from safecast.frameworks.jax.private import backend_has_started
+from safecast.table import TensorType, parse_version
+from safecast.table.graph import GraphView
 
+MOST_DEVICES = 4
 _ENTRY = "probe_main"
+_COMPILER_ERRORS = ("JaxRuntimeError", "XlaRuntimeError")
 
 
-def run(probe: Mapping[str, Any]) -> str | None:
+def run_probe(probe: Mapping[str, Any]) -> str | None:
     if parse_version(jax.__version__) < parse_version(probe.get("since", "0")):
         raise NotImplementedError(f"the probe needs jax {probe['since']}")
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_enable_compilation_cache", False)
-    program = probe["program"]
-    parameters, results = signature(program)
-    inputs = _fill_all("inputs", probe.get("inputs", []), parameters)
-    wanted = _fill_all("expect", probe["expect"], results)
-    with jax.default_device(jax.devices("cpu")[0]):
-        outputs = jax.jit(as_function(program))(*inputs)
-    for got, want in zip(map(np.asarray, outputs), wanted, strict=True):
+    inputs, wanted = _arrays(probe)
+    with jax.default_device(_devices()[0]):
+        lowered = jax.jit(as_function(probe["program"]), **_shardings(probe)).lower(*inputs)
+        try:
+            outputs = list(map(np.asarray, lowered.compile()(*inputs)))
+        except RuntimeError as error:
+            if type(error).__name__ not in _COMPILER_ERRORS:
+                raise
+            return f"{type(error).__name__}: {error}"
+    for got, want in zip(outputs, wanted, strict=True):
         wrong = np.flatnonzero((got != want) & ((got == got) | (want == want)))
         if wrong.size:
             return f"got {got.flat[wrong[0]]} where {want.flat[wrong[0]]} is right"
     return None
+
+
+def probe_graphs(probe: Mapping[str, Any]) -> Iterator[GraphView]:
+    with contextlib.suppress(NotImplementedError):  # the text can be read all the same
+        _arrays(probe)
+    with mlir.make_ir_context():
+        try:
+            module = ir.Module.parse(probe["program"])
+        except ir.MLIRError as error:
+            raise NotImplementedError(str(error)) from None
+        count = ir.Attribute.parse(f"{probe.get('devices', 1)} : i32")
+        module.operation.attributes["mhlo.num_partitions"] = count
+        yield Graph(module)
+
+
+def _arrays(probe: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+    parameters, results = signature(probe["program"])
+    inputs = _fill_all("inputs", probe.get("inputs", []), parameters)
+    return inputs, _fill_all("expect", probe["expect"], results)
+
+
+def _devices() -> list[Any]:
+    if not backend_has_started():  # every release knows this flag
+        count = f"--xla_force_host_platform_device_count={MOST_DEVICES}"
+        os.environ["XLA_FLAGS"] = " ".join([*xla_flags(), count])
+    return list(jax.devices("cpu"))
+
+
+def _shardings(probe: Mapping[str, Any]) -> dict[str, Any]:
+    """`split` names an axis for each parameter and then each result, or -1 for none."""
+    if (count := probe.get("devices", 1)) == 1:
+        return {}
+    parameters, results = signature(probe["program"])
+    axes = probe.get("split", [])
+    if not 1 < count <= MOST_DEVICES or len(axes) != len(parameters) + len(results):
+        raise SafecastError(
+            f"devices is at most {MOST_DEVICES}, and split needs an axis for each input and result"
+        )
+    if len(_devices()) < count:
+        raise NotImplementedError(f"the probe needs {count} devices")
+    mesh = Mesh(np.array(_devices()[:count]), ["d"])
+    specs = (PartitionSpec(*[None] * axis, "d") if axis >= 0 else PartitionSpec() for axis in axes)
+    split = tuple(NamedSharding(mesh, spec) for spec in specs)
+    return {"in_shardings": split[: len(parameters)], "out_shardings": [*split[len(parameters) :]]}
 
 
 def signature(program: str) -> tuple[list[TensorType], list[TensorType]]:
@@ -89,7 +145,10 @@ def _fill_all(key: str, lists: Sequence[list[Any]], types: Sequence[TensorType])
     """Each list is repeated until it fills its tensor."""
     if len(lists) != len(types):
         raise SafecastError(f"{key} has {len(lists)} lists, and @main needs {len(types)}")
-    return [
-        np.resize(np.array(numbers, jnp.dtype(tensor.dtype)), tensor.shape)
-        for numbers, tensor in zip(lists, types, strict=True)
-    ]
+    try:
+        return [
+            np.resize(np.array(numbers, jnp.dtype(tensor.dtype)), tensor.shape)
+            for numbers, tensor in zip(lists, types, strict=True)
+        ]
+    except (OverflowError, TypeError, ValueError) as error:
+        raise SafecastError(f"{key} does not fit @main: {error}") from None

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from safecast._errors import SafecastError
-from safecast.frameworks.torch.matcher import first_match
+from safecast.frameworks.torch.matcher import convolution_graph
 from safecast.frameworks.torch.remedies import CHANNEL_BLOCK, pad_channels
 from safecast.table import Rule
+from safecast.table.match import Matcher
 
 # Each forward op, and where its input and weight are. Bias, padding, stride, dilation and groups
 # follow the weight. The "mkldnn" ones are those of a graph that Inductor has frozen.
@@ -32,20 +33,20 @@ class Kernels:
     """There is one dispatcher in a process, so there is one of these."""
 
     def __init__(self) -> None:
-        self._rules: tuple[Rule, ...] = ()
+        self._matcher = Matcher(())
         self._fire: Callable[[Rule], bool] = lambda rule: False
         self._libraries: list[Any] = []
         self._lock = threading.Lock()
 
-    def apply(self, rules: tuple[Rule, ...], fire: Callable[[Rule], bool]) -> None:
+    def apply(self, matcher: Matcher, fire: Callable[[Rule], bool]) -> None:
         with self._lock:
-            self._fire, self._rules = fire, rules
-            if rules and not self._libraries and torch.backends.mkldnn.is_available():
+            self._fire, self._matcher = fire, matcher
+            if matcher.rules and not self._libraries and torch.backends.mkldnn.is_available():
                 self._register()
 
     def remove(self) -> None:
         with self._lock:
-            self._rules = ()
+            self._matcher = Matcher(())
             # The dispatcher would free a kernel that another thread is entering. With no rules,
             # ours only pass calls on.
             if threading.active_count() == 1:
@@ -120,8 +121,8 @@ class Kernels:
         # Padding would move the borders between groups, and grouped ones take other kernels.
         if groups != 1 or len(shape) < 3 or not weight.is_cpu or not shape[1] % CHANNEL_BLOCK:
             return False
-        rule = first_match(self._rules, op, weight, stride, dilation)
-        return rule is not None and self._fire(rule)
+        matches = self._matcher.find(convolution_graph(op, weight, stride, dilation))
+        return bool(matches) and self._fire(matches[0][1])
 
 
 def _hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ def attach(guard: Guard) -> Callable[[], None]:
     now = guard.facts()
     if not guard.active_rules(dataclasses.replace(now, features=now.features | {FAST_MATH})):
         return lambda: None
-    KERNELS.apply(guard.active_rules(now), guard.fire)
+    KERNELS.apply(guard.matcher(guard.active_rules(now)), guard.fire)
 
     # Since 2.9, each `fp32_precision` setting ends in this function.
     set_precision = getattr(torch._C, "_set_fp32_precision_setter", None)
@@ -34,7 +34,7 @@ def attach(guard: Guard) -> Callable[[], None]:
         if not attached:
             return
         try:
-            KERNELS.apply(guard.active_rules(guard.facts()), guard.fire)
+            KERNELS.apply(guard.matcher(guard.active_rules(guard.facts())), guard.fire)
         except SafecastError as error:
             warnings.warn(f"safecast is NOT guarding torch: {error}", SafecastWarning, stacklevel=2)
 

@@ -1,29 +1,18 @@
-"""Finds the rule that a convolution meets."""
+"""A convolution, as the matcher sees it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from safecast.table import Pattern, Range, Rule
+from safecast.table import TensorType
+from safecast.table.graph import SingleOp
 
 
-def first_match(
-    rules: Iterable[Rule], op: str, weight: Any, stride: Sequence[int], dilation: Sequence[int]
-) -> Rule | None:
-    """An attribute is tested by its largest value over the spatial axes."""
-    dtype = str(weight.dtype).removeprefix("torch.")
+def convolution_graph(
+    op: str, weight: Any, stride: Sequence[int], dilation: Sequence[int]
+) -> SingleOp:
+    """Its type is the weight's, and an attribute is its largest value over the spatial axes."""
     sizes = {"kernel": weight.shape[2:], "stride": stride, "dilation": dilation}
-
-    def matches(pattern: Pattern) -> bool:
-        return (
-            op in pattern.ops
-            and (not pattern.dtypes or dtype in pattern.dtypes)
-            and (pattern.rank is None or weight.dim() in pattern.rank)
-            and all(
-                isinstance(test, Range) and max(sizes[name], default=1) in test
-                for name, test in pattern.attrs
-            )
-        )
-
-    return next((rule for rule in rules if any(map(matches, rule.match))), None)
+    tensor = TensorType(str(weight.dtype).removeprefix("torch."), tuple(weight.shape))
+    return SingleOp(op, tensor, (), {name: [max(v, default=1)] for name, v in sizes.items()})

@@ -11,11 +11,18 @@ from typing import Any
 import torch
 
 from safecast._errors import SafecastError
+from safecast.frameworks.torch.matcher import convolution_graph
+from safecast.table.graph import GraphView
 
 _M_PERTURB = -6
 
 
-def run(probe: Mapping[str, Any]) -> str | None:
+def probe_graphs(probe: Mapping[str, Any]) -> Iterator[GraphView]:
+    stride, dilation = ([probe.get(key, 1)] for key in ("stride", "dilation"))
+    yield convolution_graph(probe["op"], torch.empty(probe["weight"]), stride, dilation)
+
+
+def run_probe(probe: Mapping[str, Any]) -> str | None:
     axes = len(probe["weight"]) - 2
     if axes not in (1, 2, 3):
         raise SafecastError("a probe's weight has 3 to 5 sizes")

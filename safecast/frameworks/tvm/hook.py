@@ -20,8 +20,8 @@ _PIPELINE_GETTERS = ("get_tir_pipeline", "get_default_tir_pipeline")
 
 
 def attach(guard: Guard) -> Callable[[], None]:
-    rules = guard.active_rules(guard.facts())
-    if not rules:
+    matcher = guard.matcher(guard.active_rules(guard.facts()))
+    if not matcher.rules:
         return lambda: None
     from safecast.frameworks.tvm.rewrite import cure_module
 
@@ -40,7 +40,7 @@ def attach(guard: Guard) -> Callable[[], None]:
 
             # Not a Sequential, whose passes a PassContext may skip.
             def lower(module: Any, _context: Any) -> Any:
-                return pipeline(cure_module(module, rules, guard.fire))
+                return pipeline(cure_module(module, matcher, guard.fire))
 
             return tvm.transform.module_pass(lower, opt_level=0, name="safecast"), *finalizers
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,18 @@ import tvm
 from tvm import te
 
 from safecast._errors import SafecastError
+from safecast.frameworks.tvm.rewrite import shift_graph
+from safecast.table.graph import GraphView
 
 # What an undefined shift gives depends on the instruction, so try a vector loop and a scalar one.
 _SIZES = (256, 1)
 
 
-def run(probe: Mapping[str, Any]) -> str | None:
+def probe_graphs(probe: Mapping[str, Any]) -> Iterator[GraphView]:
+    yield shift_graph(probe["op"], probe["dtype"], "llvm")
+
+
+def run_probe(probe: Mapping[str, Any]) -> str | None:
     columns = [np.array(probe[key], probe["dtype"]) for key in ("values", "amounts", "expect")]
     if len({len(column) for column in columns}) != 1:
         raise SafecastError("values, amounts and expect must be equally long")

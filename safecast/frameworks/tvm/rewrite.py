@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import tvm
 
@@ -12,17 +12,19 @@ from safecast.frameworks.tvm import nodes
 from safecast.frameworks.tvm.nodes import Node
 from safecast.frameworks.tvm.ranges import Ranges
 from safecast.frameworks.tvm.remedies import WIDTHS, bound_shift_amount
-from safecast.table import Pattern, Rule
+from safecast.table import Rule, TensorType
+from safecast.table.graph import SingleOp
+from safecast.table.match import Matcher
 
 
-def cure_module(module: Node, rules: Sequence[Rule], fire: Callable[[Rule], bool]) -> Node:
+def cure_module(module: Node, matcher: Matcher, fire: Callable[[Rule], bool]) -> Node:
     """The module itself if nothing is to be cured; else a copy."""
     cured = {}
     for name, function in module.functions.items():
         if not isinstance(function, tvm.tirx.PrimFunc):
             continue
         try:
-            if (replacement := _cure_function(function, rules, fire)) is not None:
+            if (replacement := _cure_function(function, matcher, fire)) is not None:
                 cured[name] = replacement
         except (SafecastError, Warning):
             raise
@@ -38,7 +40,7 @@ def cure_module(module: Node, rules: Sequence[Rule], fire: Callable[[Rule], bool
     return module
 
 
-def _cure_function(function: Node, rules: Sequence[Rule], fire: Callable[[Rule], bool]) -> Node:
+def _cure_function(function: Node, matcher: Matcher, fire: Callable[[Rule], bool]) -> Node:
     shifts = nodes.find_shifts(function)
     if not shifts:
         return None
@@ -50,7 +52,8 @@ def _cure_function(function: Node, rules: Sequence[Rule], fire: Callable[[Rule],
         least, most = ranges.of(nodes.operands(shift)[1])
         if width is None or (least >= 0 and most < width):
             return None
-        return next((r for r in rules if any(_matches(p, shift, target) for p in r.match)), None)
+        graph = shift_graph(nodes.kind(shift), nodes.element_type(shift), target)
+        return next((rule for _, rule in matcher.find(graph)), None)
 
     def cure(shift: Node) -> Node:
         return bound_shift_amount(shift) if rule_for(shift) else shift
@@ -59,9 +62,5 @@ def _cure_function(function: Node, rules: Sequence[Rule], fire: Callable[[Rule],
     return nodes.map_shifts(function, cure) if [rule for rule in matched if fire(rule)] else None
 
 
-def _matches(pattern: Pattern, shift: Node, target: str) -> bool:
-    return (
-        nodes.kind(shift) in pattern.ops
-        and (not pattern.dtypes or nodes.element_type(shift) in pattern.dtypes)
-        and all(isinstance(kinds, frozenset) and target in kinds for _, kinds in pattern.attrs)
-    )
+def shift_graph(op: str, dtype: str, target: str) -> SingleOp:
+    return SingleOp(op, TensorType(dtype, ()), attributes={"target": [target]})

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 from jaxlib.mlir import ir
 
-from safecast.frameworks.jax.builder import Site, Tensor
-from safecast.frameworks.jax.dtypes import TensorType, is_complex, is_float
-from safecast.frameworks.jax.ops import body_ops, name_of
+from safecast.frameworks.jax.ir.builder import Site, Tensor
+from safecast.frameworks.jax.ir.dtypes import is_complex, is_float
+from safecast.frameworks.jax.ir.ops import body_ops, name_of
+from safecast.table import TensorType
 
 _PLAIN_REDUCERS = ("add", "and", "maximum", "minimum", "multiply", "or")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from safecast.frameworks.jax.builder import Site, Tensor
+from safecast.frameworks.jax.ir.builder import Site, Tensor
 from safecast.frameworks.jax.remedies.converts import float32_rounded_to_odd
 from safecast.frameworks.jax.remedies.widening import retype
 from safecast.frameworks.jax.vocabulary import MOVEMENT

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from safecast.frameworks.jax.builder import Site, Tensor
-from safecast.frameworks.jax.ops import body_ops, is_used
+from safecast.frameworks.jax.ir.builder import Site, Tensor
+from safecast.frameworks.jax.ir.ops import body_ops, is_used
 
 
 def remove_dead_loop(site: Site) -> None:

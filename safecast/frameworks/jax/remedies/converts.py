@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from safecast.frameworks.jax.builder import Site, Tensor
-from safecast.frameworks.jax.dtypes import bits, is_float, is_integer
+from safecast.frameworks.jax.ir.builder import Site, Tensor
+from safecast.frameworks.jax.ir.dtypes import bits, is_float, is_integer
 
 # For an integer of at least 2**magnitude, the low bits to fold. From 14 to 24 bits remain:
 # few enough for float32, and at least two more than any narrower float has.

@@ -8,10 +8,11 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from safecast.frameworks.jax.builder import Site, Tensor, integer_array
-from safecast.frameworks.jax.dtypes import TensorType, bits, integer_range
-from safecast.frameworks.jax.ops import integers
+from safecast.frameworks.jax.ir.builder import Site, Tensor, integer_array
+from safecast.frameworks.jax.ir.dtypes import bits, integer_range
+from safecast.frameworks.jax.ir.ops import integers
 from safecast.frameworks.jax.remedies.barriers import fence
+from safecast.table import TensorType
 
 
 def clamp_starts(site: Site) -> None:

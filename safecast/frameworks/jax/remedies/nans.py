@@ -8,11 +8,12 @@ import operator
 
 from jaxlib.mlir import ir
 
-from safecast.frameworks.jax.builder import Site, Tensor
-from safecast.frameworks.jax.dtypes import TensorType, is_float
-from safecast.frameworks.jax.ops import attributes_of, body_ops, integers, name_of
+from safecast.frameworks.jax.ir.builder import Site, Tensor
+from safecast.frameworks.jax.ir.dtypes import is_float
+from safecast.frameworks.jax.ir.ops import attributes_of, body_ops, integers, name_of
 from safecast.frameworks.jax.remedies.barriers import disguise_reducer
 from safecast.frameworks.jax.remedies.widening import widen
+from safecast.table import TensorType
 
 _CHOOSING = ("clamp", "maximum", "minimum")
 _FEW_ELEMENTS = 16

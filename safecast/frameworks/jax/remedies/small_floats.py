@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ml_dtypes
 
-from safecast.frameworks.jax.builder import Site, Tensor
+from safecast.frameworks.jax.ir.builder import Site, Tensor
 from safecast.frameworks.jax.remedies.converts import float32_rounded_to_odd
 from safecast.frameworks.jax.remedies.widening import retype
 

@@ -5,18 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safecast.frameworks.jax.builder import Site, Tensor, mlir_type
-from safecast.frameworks.jax.dtypes import (
-    TensorType,
-    bits,
-    integer_range,
-    is_float,
-    is_integer,
-    type_of,
-)
-from safecast.frameworks.jax.ops import body_ops, name_of
+from safecast.frameworks.jax.ir.builder import Site, Tensor, mlir_type
+from safecast.frameworks.jax.ir.dtypes import bits, integer_range, is_float, is_integer, type_of
+from safecast.frameworks.jax.ir.ops import body_ops, name_of
 from safecast.frameworks.jax.remedies.converts import convert_through_float32
 from safecast.frameworks.jax.vocabulary import RESHAPING
+from safecast.table import TensorType
 
 Cast = Callable[[Tensor, str], Tensor]
 

@@ -1,0 +1,155 @@
+"""Writes findings down: rules bounded to this host and release, reproducers and reports."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import re
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safecast import host
+from safecast._errors import SafecastError
+from safecast.diagnose.model import Description, Finding
+from safecast.frameworks import all_frameworks
+from safecast.guard.decide import current_facts
+from safecast.table import parse_version
+from safecast.table.write import as_toml
+
+RULE_FILE = "rule.toml"
+_VERBS = {
+    "wrong result": "gives a wrong result",
+    "crash": "kills the process",
+    "hang": "hangs",
+    "error": "raises an error in the compiler",
+}
+_NOTES = {
+    True: "With it, a rerun of the program that it was written for no longer showed the fault.",
+    False: "Not proven by a rerun of the program that it was written for.",
+}
+# The features that decide which instructions a compiler emits.
+_TARGET_FEATURES = {
+    "x86_64": ("avx", "avx2", "avx512f", "avx512_bf16", "amx_tile"),
+    "aarch64": ("bf16", "sve", "sve2"),
+}
+
+
+def prepare_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".writable").touch()
+        (folder / ".writable").unlink()
+    except OSError as error:
+        raise SafecastError(f"{folder}: {error.strerror}") from None
+    for pattern in (RULE_FILE, "rule-*.toml", "report*.md", "reproducer*.py"):
+        for path in folder.glob(pattern):
+            raise SafecastError(f"{path} exists; name another folder with --out")
+
+
+def write_folder(findings: Sequence[Finding], folder: Path, keep_data: bool) -> list[Path]:
+    files = rule_files(findings)
+    for number, finding in enumerate(findings, start=1):
+        if description := finding.description:
+            suffix = f"-{number}" if number > 1 else ""
+            with_values = keep_data or not description.is_private
+            if with_values:
+                files[f"reproducer{suffix}.py"] = description.reproducer
+            files[f"report{suffix}.md"] = _report(finding, description, with_values)
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    return [folder / name for name in files]
+
+
+def rule_files(findings: Sequence[Finding]) -> dict[str, str]:
+    """By name. A file holds the rules of one framework."""
+    rules: dict[str, list[dict[str, Any]]] = {}
+    for finding in findings:
+        if draft := finding.draft:
+            rules.setdefault(finding.backend.framework, []).append({
+                "id": rule_id(finding),
+                "symptom": symptom(finding),
+                "evidence": _evidence(),
+                "note": f"Written by safecast diagnose. {_NOTES[finding.is_proven]}",
+                "when": _condition(finding.backend.framework),
+                "match": draft.match[0] if len(draft.match) == 1 else draft.match,
+                "remedy": draft.remedy["name"] if len(draft.remedy) == 1 else draft.remedy,
+                "probe": [draft.probe],
+            })  # fmt: skip
+    return {
+        f"rule-{framework}.toml" if number else RULE_FILE: as_toml(framework, own)
+        for number, (framework, own) in enumerate(rules.items())
+    }
+
+
+def rule_id(finding: Finding) -> str:
+    names = dict.fromkeys(name.split()[0] for name in finding.ops[-3:])
+    words = re.findall(r"[a-z0-9]+", " ".join(names).lower()) or ["constant"]
+    listing = finding.description.listing if finding.description else ""
+    return "-".join(["local", *words, hashlib.sha256(listing.encode()).hexdigest()[:4]])
+
+
+def symptom(finding: Finding) -> str:
+    outline = finding.outline
+    dtypes = dict.fromkeys(dtype for op in outline for dtype in op.dtypes[:1] + op.dtypes[-1:])
+    chain = " then ".join(op.name for op in outline[-5:]) or "a constant"
+    return f"{chain}{' on ' * bool(dtypes)}{', '.join(dtypes)} {_VERBS[finding.failure.kind]}."
+
+
+def _condition(framework: str) -> dict[str, Any]:
+    facts = current_facts(all_frameworks()[framework])
+    assert facts is not None
+    numbers = [*parse_version(facts.version), 0, 0, 0][: max(3, len(parse_version(facts.version)))]
+    relevant = _TARGET_FEATURES.get(facts.arch, ())
+    keys = {
+        "versions": f"=={'.'.join(map(str, numbers))}",
+        "arch": facts.arch,
+        "os": facts.os,
+        "features": [name for name in relevant if name in facts.features],
+        "lacks": [name for name in relevant if name not in facts.features],
+    }
+    return {key: value for key, value in keys.items() if value}
+
+
+def _evidence() -> str:
+    return "emulated" if host.detect().translated or "QEMU_CPU" in os.environ else "native"
+
+
+def _report(finding: Finding, description: Description, with_values: bool) -> str:
+    """For the upstream tracker. Without values, it holds the ops and their types only."""
+    failure, target = finding.failure, _condition(finding.backend.framework)
+    title = f"# {finding.backend.compiler}: {symptom(finding).removesuffix('.')}"
+    sections = [title, "## What happens"]
+    if with_values:
+        detail = re.sub(r"(?<![\w)>])/[^\s\"']+/[^\s\"']+", "<path>", failure.detail)
+        sections += [_code(detail), "The program:", _code(description.listing)]
+    else:
+        what = f"A {failure.kind}, on values that are left out. The ops:"
+        sections += [what, _code(description.types or "\n".join(finding.ops))]
+    if opinions := finding.opinions.items():
+        sections.append(
+            "\n".join(f"- {who[0].upper()}{who[1:]}: {says}." for who, says in opinions)
+        )
+    environment = {
+        **description.environment,
+        "python": platform.python_version(),
+        "system": f"{target['os']} on {target['arch']} ({_evidence()})",
+        "CPU": host.detect().cpu_id,
+        "features": " ".join(target.get("features", [])),
+    }
+    sections += [
+        "## Workaround",
+        _code(str(finding.draft)) if finding.draft else "None was found.",
+        "## Environment",
+        _code("\n".join(f"{name}: {value}" for name, value in environment.items() if value)),
+    ]
+    if with_values:
+        sections += ["## Reproducer", f"````python\n{description.reproducer}````"]
+    return "\n\n".join(sections) + "\n"
+
+
+def _code(text: str) -> str:
+    """Indented, so that nothing in it can end the block."""
+    return textwrap.indent(text, "    ")

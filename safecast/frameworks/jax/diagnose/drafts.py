@@ -1,0 +1,209 @@
+"""The remedies to try on a shrunken program, narrowest first, and the patterns to key them to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from safecast.diagnose.model import Draft
+from safecast.frameworks.jax.diagnose.bench import Bench
+from safecast.frameworks.jax.diagnose.program import Block, Op, Value
+from safecast.frameworks.jax.ir.dtypes import bits
+from safecast.frameworks.jax.vocabulary import CONTROL_FLOW, ELEMENTWISE, MOVEMENT, VOCABULARY
+
+Keys = dict[str, Any]
+
+# Each turns off one of XLA:CPU's libraries, code generators or shortcuts. A release knows a few.
+_SWITCHES: Sequence[tuple[str, Any]] = (
+    ("xla_cpu_experimental_ynn_fusion_type", ""),
+    ("xla_cpu_experimental_xnn_fusion_type", ""),
+    ("xla_cpu_use_xnnpack", False),
+    ("xla_cpu_use_onednn", False),
+    ("xla_cpu_enable_fast_min_max", False),
+    ("xla_allow_excess_precision", False),
+    ("xla_cpu_copy_insertion_use_region_analysis", True),
+    ("xla_cpu_use_fusion_emitters", False),
+)
+_LAST_RESORTS: Sequence[tuple[str, Any]] = (
+    ("xla_cpu_use_thunk_runtime", False),
+    ("xla_cpu_multi_thread_eigen", False),
+    ("xla_llvm_disable_expensive_passes", True),
+    ("xla_backend_optimization_level", 1),
+    ("xla_backend_optimization_level", 0),
+)
+# What an attribute holds in an everyday op. Anything else is likely to be part of the fault.
+_USUAL = {
+    **dict.fromkeys(("edge_padding_high", "edge_padding_low", "interior_padding", "padding"), 0),
+    **dict.fromkeys(("base_dilations", "lhs_dilation", "rhs_dilation", "window_dilations"), 1),
+}
+_EVERYDAY_DTYPES = {"bool", "int32", "int64", "float32", "float64"}
+_NOTABLE_SIZE, _NOTABLE_RANK, _NOTABLE_OPERANDS, _DEEPEST = 256, 5, 8, 5
+
+GENERIC_REMEDIES = (
+    "convert-through-float32", "widen", "operand-barrier", "result-barrier", "operand-fence",
+    "disguise-operands", "disguise-reducer", "isolate", "compile-options", "disable-passes",
+)  # fmt: skip
+BREADTHS = ("chain", "chain of any size", "chain through other ops", "op", "any such op")
+
+
+class _Candidate(NamedTuple):
+    remedy: Mapping[str, Any]
+    anchors: tuple[Op, ...]
+    """The ops that the rule is to match."""
+
+
+def ladders(bench: Bench, program: Block, probe: Mapping[str, Any]) -> Iterator[list[Draft]]:
+    for remedy, anchors in _candidates(bench, program):
+        matches = [_patterns(program, anchors, breadth) for breadth in BREADTHS]
+        for pattern in (pattern for match in matches for pattern in match):
+            if needs := VOCABULARY.remedies[remedy["name"]].preconditions:
+                pattern["attrs"] = {**pattern.get("attrs", {}), **needs}
+        yield [Draft(remedy, m, probe) for n, m in enumerate(matches) if m not in matches[:n]]
+
+
+def _candidates(bench: Bench, program: Block) -> Iterator[_Candidate]:
+    listed = set(program.walk())
+    ops = [op for op in program.walk(bodies=True) if op in listed or op.name in CONTROL_FLOW]
+    ops = [op for op in reversed(ops) if op.name in VOCABULARY.ops and op.name != "constant"]
+    if not ops:
+        return
+    narrow = [op for op in ops if op.name in VOCABULARY.remedies["widen"].ops and _is_narrow(op)]
+    for op in narrow:
+        yield _Candidate(
+            {"name": "convert-through-float32" if op.name == "convert" else "widen"}, (op,)
+        )
+        if op.name == "convert":
+            yield _Candidate({"name": "widen"}, (op,))
+    if len(narrow) > 1:
+        yield _Candidate({"name": "widen"}, tuple(narrow))
+    yield from _on_operands("operand-barrier", ops)
+    yield from (_Candidate({"name": "result-barrier"}, (op,)) for op in ops)
+    reductions = (op for op in ops if op.name in VOCABULARY.remedies["disguise-reducer"].ops)
+    yield from (_Candidate({"name": "disguise-reducer"}, (op,)) for op in reductions)
+    yield from _on_operands("operand-fence", ops)
+    yield from _on_operands("disguise-operands", ops)
+    yield from (_Candidate({"name": "isolate"}, (op,)) for op in ops)
+    root = _most_telling(ops)
+    yield from _options(bench, _SWITCHES, root)
+    for name in sorted(bench.passes_that_act(program), key=_only_tidies):
+        yield _Candidate({"name": "disable-passes", "passes": [name]}, (root,))
+    yield from _options(bench, _LAST_RESORTS, root)
+    # No flag helps where an op's own lowering is wrong, but another way to write the op may.
+    for name, spec in VOCABULARY.remedies.items():
+        if name not in GENERIC_REMEDIES and not spec.required:
+            yield from (
+                _Candidate({"name": name}, (op,))
+                for op in ops
+                if op.name in (spec.ops or VOCABULARY.ops)
+            )
+
+
+def _only_tidies(pass_name: str) -> bool:
+    """With such a pass off, what it leaves behind may hide a later pass's fault, by luck."""
+    return any(word in pass_name for word in ("cse", "dce", "flatten", "inlin", "tuple"))
+
+
+def _most_telling(ops: Sequence[Op]) -> Op:
+    """An option changes a whole program, so it is keyed to an op that few programs hold."""
+    if ops[0].name not in CONTROL_FLOW:
+        return ops[0]
+    unusual = (op for op in ops if op.name not in CONTROL_FLOW and not _is_everyday(op))
+    return next(unusual, ops[0])
+
+
+def _is_everyday(op: Op) -> bool:
+    dtypes = {value.type.dtype for value in (*op.operands, *op.results)}
+    return op.name in (*ELEMENTWISE, *MOVEMENT) and dtypes <= _EVERYDAY_DTYPES
+
+
+def _on_operands(name: str, ops: Sequence[Op]) -> Iterator[_Candidate]:
+    for op in ops:
+        for position in range(len(op.operands)) if 1 < len(op.operands) < 4 else ():
+            yield _Candidate({"name": name, "operands": [position]}, (op,))
+        if op.operands:
+            yield _Candidate({"name": name}, (op,))
+
+
+def _options(bench: Bench, options: Sequence[tuple[str, Any]], root: Op) -> Iterator[_Candidate]:
+    for option in options:
+        if bench.accepts(option):
+            yield _Candidate({"name": "compile-options", "options": dict([option])}, (root,))
+
+
+def _is_narrow(op: Op) -> bool:
+    return any(1 < bits(value.type.dtype) < 32 for value in (*op.operands, *op.results))
+
+
+def _patterns(program: Block, anchors: Sequence[Op], breadth: str) -> list[Keys]:
+    describer = _Describer(program.producers(), BREADTHS.index(breadth))
+    found = [describer.op(op, op.results[0], 1) for op in anchors]
+    if breadth != BREADTHS[-1]:
+        for op, pattern in zip(anchors, found, strict=True):
+            if outer := _enclosing(program, op):
+                pattern["attrs"] = {**pattern.get("attrs", {}), "inside": outer.name}
+    return found
+
+
+def _enclosing(program: Block, op: Op) -> Op | None:
+    outers = (outer for outer in program.walk() if outer.name in CONTROL_FLOW)
+    return next((outer for outer in outers if any(op in r.ops for r in outer.regions)), None)
+
+
+@dataclass(frozen=True)
+class _Describer:
+    producers: Mapping[Value, Op]
+    breadth: int
+
+    def _is_narrower_than(self, breadth: str) -> bool:
+        return self.breadth < BREADTHS.index(breadth)
+
+    def op(self, op: Op, result: Value, depth: int) -> Keys:
+        pattern = {"op": op.name, **self._type(result)}
+        if self._is_narrower_than("any such op"):
+            if attrs := _notable_attrs(op):
+                pattern["attrs"] = attrs
+            operands = [self._operand(value, depth + 1) for value in op.operands[:4]]
+            if op.name in CONTROL_FLOW:  # shrinking has changed the positions
+                operands = [operand for operand in operands if "op" in operand]
+                pattern.update({"any_operand": operands[0]} if operands else {})
+            elif operands:
+                pattern["operands"] = operands
+        return pattern
+
+    def _operand(self, value: Value, depth: int) -> Keys:
+        op = self.producers.get(value)
+        is_opaque = op is None or op.name in CONTROL_FLOW or op.name not in VOCABULARY.ops
+        if op is None or is_opaque or depth > _DEEPEST or not self._is_narrower_than("op"):
+            return self._type(value)
+        pattern = self.op(op, value, depth)
+        if not self._is_narrower_than("chain through other ops"):
+            pattern["through"] = ["elementwise", "movement"]
+        elif op.name == "constant" and value.type.shape:
+            pattern = {"op": "constant", "through": ["reshaping", "convert"]}
+        return pattern
+
+    def _type(self, value: Value) -> Keys:
+        pattern: Keys = {"dtype": value.type.dtype}
+        if self._is_narrower_than("chain of any size"):
+            if value.type.size >= _NOTABLE_SIZE:  # shrinking could not get below it
+                pattern["size"] = f">={1 << value.type.size.bit_length() - 1}"
+            if len(value.type.shape) >= _NOTABLE_RANK:
+                pattern["rank"] = f">={_NOTABLE_RANK}"
+        return pattern
+
+
+def _notable_attrs(op: Op) -> Keys:
+    attrs: Keys = {}
+    for name, usual in _USUAL.items():
+        numbers = op.integers(name, [usual]) or [usual]
+        if min(numbers) < usual or max(numbers) > usual:
+            attrs[name] = f"<{usual}" if min(numbers) < usual else f">{usual}"
+    for name in ("comparison_direction", "call_target_name"):
+        if op.word(name).isidentifier():
+            attrs[name] = op.word(name).lower()
+    if op.name.startswith("reduce") and op.regions and len(op.regions[0].ops) == 1:
+        attrs["reducer"] = op.regions[0].ops[0].name
+    if len(op.operands) >= _NOTABLE_OPERANDS and op.name not in CONTROL_FLOW:
+        attrs["operand_count"] = f">={_NOTABLE_OPERANDS}"
+    return attrs

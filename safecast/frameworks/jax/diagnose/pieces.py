@@ -1,0 +1,105 @@
+"""Cuts a program into pieces that can be judged and replayed.
+
+A rigorous bound grows with each layer, and after a few it passes anything. So the program is cut
+where rounding has just happened and a product or a decision is about to magnify it. Each piece
+takes the values at its cuts as exact inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import numpy as np
+
+from safecast.frameworks.jax.diagnose.bench import Bench, can_replay
+from safecast.frameworks.jax.diagnose.judge import is_inexact, is_known, taken_branch
+from safecast.frameworks.jax.diagnose.literals import Array
+from safecast.frameworks.jax.diagnose.program import (
+    Block,
+    BlockCase,
+    Op,
+    Value,
+    arguments_of,
+    case_of,
+)
+from safecast.frameworks.jax.vocabulary import CONTROL_FLOW, tagged
+
+_MOST_ELEMENTS = 2**22
+"""That one piece may return."""
+_NEVER_ROUND, _MAGNIFY = frozenset(tagged("exact")), frozenset(tagged("steps"))
+
+
+def _magnifies(op: Op) -> bool:
+    """Floats that become integers count, as in a convert or an argmax."""
+    return op.name in _MAGNIFY or not all(is_inexact(r.type.dtype) for r in op.results)
+
+
+def _is_opaque(op: Op) -> bool:
+    return op.name in CONTROL_FLOW or not is_known(op) or not can_replay(op)
+
+
+def cuts(program: Block) -> set[Value]:
+    producers = {result: op for op in program.ops for result in op.results}
+    found = {r for op in program.ops if _is_opaque(op) for r in op.results}
+    pending = [value for op in program.ops if _magnifies(op) for value in op.inputs()]
+    seen: set[Value] = set()
+    while pending:
+        value = pending.pop()
+        if value not in seen and value in producers and is_inexact(value.type.dtype):
+            seen.add(value)
+            if producers[value].name in _NEVER_ROUND:
+                pending.extend(producers[value].operands)
+            else:
+                found.add(value)
+    return found
+
+
+def pieces(
+    case: BlockCase,
+    wanted: Iterable[Value],
+    values: Mapping[Value, Array],
+    without: Collection[Op] = (),
+) -> Iterator[BlockCase]:
+    """Between them they compute all that `wanted` needs. `values` holds those at the cuts."""
+    program = Block(case.program.params, case.program.ops, tuple(wanted)).pruned()
+    made = [result for op in program.ops for result in op.results]
+    stand_ins = {value: Value(value.type) for value in made if value in values}
+    known = {**arguments_of(case), **{stand_ins[value]: values[value] for value in stand_ins}}
+    ops = [
+        op.with_inputs(lambda value: stand_ins.get(value, value))
+        for op in program.ops
+        if can_replay(op) and is_known(op) and not (op in without and op.name == "while")
+    ]
+    ends = {*stand_ins, *program.results}
+    group: list[Value] = []
+    size = 0
+    for value in (result for op in ops for result in op.results if result in ends):
+        if group and size + value.type.size > _MOST_ELEMENTS:
+            yield case_of(ops, group, known)
+            group, size = [], 0
+        group.append(value)
+        size += value.type.size
+    if group:
+        yield case_of(ops, group, known)
+
+
+def inside(op: Op, values: Mapping[Value, Array]) -> BlockCase:
+    """The branch that is taken, or a loop's first turn, as a program of its own."""
+    if op.name == "while":
+        body = op.regions[1].called_with(op.operands)
+    else:
+        body = taken_branch(op, np.asarray(values[op.operands[0]]))
+    made = {result for inner in body.ops for result in inner.results}
+    return case_of(body.ops, [result for result in body.results if result in made], values)
+
+
+def replayable(bench: Bench, case: BlockCase) -> BlockCase:
+    """Without callbacks and the like. Their results become inputs."""
+    program = case.program
+    if all(map(can_replay, program.ops)):
+        return case
+    values = bench.values(case)
+    ops = [op for op in program.ops if can_replay(op)]
+    ends = [*program.results, *(v for op in program.ops if not can_replay(op) for v in op.inputs())]
+    made = {result for op in ops for result in op.results}
+    return case_of(ops, [value for value in ends if value in made], values)

@@ -1,0 +1,1 @@
+"""Reads and writes StableHLO, in ways that work on every jaxlib."""

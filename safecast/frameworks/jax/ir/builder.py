@@ -1,0 +1,196 @@
+"""Lets a remedy write StableHLO as array expressions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from jaxlib.mlir import ir
+
+from safecast.frameworks.jax.ir.dtypes import bits, is_complex, is_float, mlir_text, type_of
+from safecast.frameworks.jax.ir.ops import CURED_BY, cured_by, name_of
+from safecast.table import TensorType
+
+Operand: TypeAlias = "Tensor | float"
+
+
+def mlir_type(tensor: TensorType) -> Any:
+    return ir.Type.parse(mlir_text(tensor))
+
+
+def integer_array(numbers: Iterable[int]) -> Any:
+    return ir.DenseI64ArrayAttr.get(list(numbers))
+
+
+class Site:
+    """A matched op, and the place where its remedy builds: before it, unless told otherwise."""
+
+    def __init__(self, op: Any, rule_id: str) -> None:
+        self.op = op
+        self.name = name_of(op)
+        self._mark = ir.StringAttr.get(" ".join([*cured_by(op), rule_id]))
+        self._before = op
+        self._after: Any = None
+        self._is_replaced = False
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [Tensor(self, value) for value in self.op.operands]
+
+    @property
+    def result_type(self) -> TensorType:
+        return type_of(self.op.results[0])
+
+    def build_before(self, op: Any) -> None:
+        self._before, self._after = op, None
+
+    @contextlib.contextmanager
+    def building_in(self, block: Any) -> Iterator[None]:
+        place = self._before, self._after
+        self._before, self._after = block, None
+        yield
+        self._before, self._after = place
+
+    def create_op(
+        self,
+        name: str,
+        results: Sequence[Any],
+        operands: Sequence[Any],
+        regions: int = 0,
+        **attrs: Any,
+    ) -> Any:
+        op = ir.Operation.create(
+            f"stablehlo.{name}",
+            results=list(results),
+            operands=list(operands),
+            attributes={**attrs, CURED_BY: self._mark},
+            regions=regions,
+            loc=self.op.location,
+            ip=ir.InsertionPoint(self._before),
+        ).operation
+        if self._after is not None:
+            op.move_after(self._after)
+            self._after = op
+        return op
+
+    def create(self, name: str, result: TensorType, *operands: Tensor, **attrs: Any) -> Tensor:
+        op = self.create_op(name, [mlir_type(result)], [t.value for t in operands], **attrs)
+        return Tensor(self, op.results[0])
+
+    def full(self, tensor: TensorType, number: float) -> Tensor:
+        if is_complex(tensor.dtype):  # old MLIR bindings cannot hold a complex attribute
+            return self.full(TensorType("float32", tensor.shape), number).convert(tensor.dtype)
+        scalar = TensorType(tensor.dtype, ())
+        element = mlir_type(scalar).element_type
+        if is_float(tensor.dtype):
+            value = ir.DenseElementsAttr.get_splat(
+                mlir_type(scalar), ir.FloatAttr.get(element, number)
+            )
+        else:
+            value = ir.Attribute.parse(f"dense<{int(number)}> : {mlir_text(scalar)}")
+        return self.create("constant", scalar, value=value).broadcast(tensor.shape, ())
+
+    def iota(self, tensor: TensorType, dimension: int) -> Tensor:
+        number = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), dimension)
+        return self.create("iota", tensor, iota_dimension=number)
+
+    def set_operand(self, position: int, tensor: Tensor) -> None:
+        self.op.operands[position] = tensor.value
+
+    def replace(self, *tensors: Tensor) -> None:
+        for result, tensor in zip(self.op.results, tensors, strict=True):
+            result.replace_all_uses_with(tensor.value)
+        self._is_replaced = True
+
+    def pass_through(self, value: Any, change: Callable[[Tensor], Tensor]) -> None:
+        """Makes all that uses `value` use `change(value)`, built at the current place."""
+        uses = [(use.owner.operation, use.operand_number) for use in value.uses]
+        changed = change(Tensor(self, value))
+        for user, position in uses:
+            user.operands[position] = changed.value
+
+    def map_results(self, change: Callable[[int, Tensor], Tensor]) -> None:
+        self._before = self._after = self.op
+        for position, result in enumerate(self.op.results):
+            self.pass_through(result, lambda tensor: change(position, tensor))  # noqa: B023
+        self.build_before(self.op)
+
+    def finish(self) -> None:
+        if self._is_replaced:
+            self.op.erase()
+        else:
+            self.op.attributes[CURED_BY] = self._mark
+
+
+def _binary(name: str) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda left, right: left.apply(name, right)
+
+
+class Tensor:
+    """A value. Numbers in expressions take the other operand's type."""
+
+    def __init__(self, site: Site, value: Any) -> None:
+        self.site = site
+        self.value = value
+        self.type = type_of(value)
+        self.dtype, self.shape = self.type
+
+    def like(self, other: Operand) -> Tensor:
+        return other if isinstance(other, Tensor) else self.site.full(self.type, other)
+
+    def apply(self, name: str, *others: Operand) -> Tensor:
+        return self.site.create(name, self.type, self, *map(self.like, others))
+
+    __add__ = _binary("add")
+    __sub__ = _binary("subtract")
+    __mul__ = _binary("multiply")
+    __and__ = _binary("and")
+    __or__ = _binary("or")
+    __xor__ = _binary("xor")
+    __lshift__ = _binary("shift_left")
+    __rshift__ = _binary("shift_right_logical")
+
+    def __invert__(self) -> Tensor:
+        return self.apply("not")
+
+    def compare(self, direction: str, other: Operand) -> Tensor:
+        attr = ir.Attribute.parse(f"#stablehlo<comparison_direction {direction}>")
+        result = TensorType("bool", self.shape)
+        return self.site.create(
+            "compare", result, self, self.like(other), comparison_direction=attr
+        )
+
+    def clamp(self, least: float, most: float) -> Tensor:
+        return self.site.create("clamp", self.type, self.like(least), self, self.like(most))
+
+    def is_nan(self) -> Tensor:
+        return self.compare("NE", self)
+
+    def unless(self, condition: Tensor, other: Operand) -> Tensor:
+        """`other` where `condition` holds, and this elsewhere."""
+        return self.site.create("select", self.type, condition, self.like(other), self)
+
+    def convert(self, dtype: str) -> Tensor:
+        return self._as("convert", dtype)
+
+    def bitcast(self, dtype: str) -> Tensor:
+        return self._as("bitcast_convert", dtype)
+
+    def as_bits(self) -> Tensor:
+        return self.bitcast(f"uint{bits(self.dtype)}")
+
+    def _as(self, name: str, dtype: str) -> Tensor:
+        if dtype == self.dtype:
+            return self
+        return self.site.create(name, TensorType(dtype, self.shape), self)
+
+    def broadcast(self, shape: tuple[int, ...], dimensions: Iterable[int]) -> Tensor:
+        if shape == self.shape:
+            return self
+        result, mapping = TensorType(self.dtype, shape), integer_array(dimensions)
+        return self.site.create("broadcast_in_dim", result, self, broadcast_dimensions=mapping)
+
+    def barrier(self) -> Tensor:
+        op = self.site.create_op("optimization_barrier", [self.value.type], [self.value])
+        return Tensor(self.site, op.results[0])

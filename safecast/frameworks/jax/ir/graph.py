@@ -1,0 +1,283 @@
+"""A module as a data-flow graph, without the boundaries that XLA may remove."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jaxlib.mlir import ir
+
+from safecast.frameworks.jax.ir.dtypes import type_of
+from safecast.frameworks.jax.ir.ops import (
+    all_ops,
+    attribute,
+    body_ops,
+    cured_by,
+    name_of,
+    producer,
+    source_line,
+    splat_value,
+)
+from safecast.frameworks.jax.ir.removable import rearranged_by, remainder_of
+from safecast.frameworks.jax.ir.traits import trait
+from safecast.frameworks.jax.vocabulary import CLASSIFIED, NAMEABLE, tagged
+from safecast.table import Rule, TensorType
+from safecast.table.graph import UNKNOWN, Attribute
+from safecast.table.match import Matcher, reaches
+
+if TYPE_CHECKING:
+    from safecast.frameworks.jax.ir.inlined import Inlined
+
+CALLEE_ATTRS = {"call": "callee", "composite": "decomposition"}
+_BRANCHING = ("case", "if", "manual_computation", "named_computation")
+_ANNOTATIONS = frozenset(tagged("annotation"))
+_ANNOTATION_TARGETS = (
+    '"LayoutConstraint"',
+    '"Sharding"',
+    '"SPMDFullToShardShape"',
+    '"SPMDShardToFullShape"',
+    '"annotate_device_placement"',
+)
+_KEEPING_A_SPLAT = ("broadcast_in_dim", "convert", "reshape", "reverse", "slice", "transpose")
+_UNDERSTOOD = CLASSIFIED - set(tagged("opaque"))
+
+
+class Counter(NamedTuple):
+    """A loop value that steps by a constant and is compared with one.
+
+    NaN stands for a constant that differs from one call of the loop's function to another.
+    """
+
+    start: float | None
+    step: float
+    bound: float
+
+
+def uncured_matches(graph: Graph, matcher: Matcher) -> list[tuple[Any, Rule]]:
+    return [(op, rule) for op, rule in matcher.find(graph) if rule.id not in cured_by(op)]
+
+
+@functools.cache
+def _short_name(full_name: str) -> str:
+    dialect, _, name = full_name.partition(".")
+    if dialect == "sdy" and name in NAMEABLE and name != "constant":
+        return "reshard"  # Shardy's collectives leave the value as it is
+    return name if name in _UNDERSTOOD else UNKNOWN
+
+
+def is_annotation(op: Any) -> bool:
+    if (name := _short_name(op.name)) == "custom_call":
+        return str(op.attributes["call_target_name"]) in _ANNOTATION_TARGETS
+    return name in _ANNOTATIONS
+
+
+class Graph:
+    """A `GraphView`. Valid until the module changes."""
+
+    def __init__(self, module: Any) -> None:
+        self.ops = all_ops(module)
+        self._module = module
+        self._types: dict[Any, TensorType] = {}
+        self._returned: dict[Any, list[list[Any]]] = {}
+        self._counters: dict[Any, Counter | None] = {}
+        self._aliases: dict[Any, list[Any] | None] = {}
+        self._may_be: dict[float | None, dict[Any, bool]] = defaultdict(dict)
+        self._enclosing: dict[Any, frozenset[str]] = {}
+
+    producer = staticmethod(producer)
+    line = staticmethod(source_line)
+    is_annotation = staticmethod(is_annotation)
+
+    def name(self, op: Any) -> str:
+        return _short_name(op.name)
+
+    def operands(self, op: Any) -> Sequence[Any]:
+        return list(op.operands)
+
+    def results(self, op: Any) -> Sequence[Any]:
+        return op.results  # type: ignore[no-any-return]
+
+    def attribute(self, op: Any, name: str) -> Attribute:
+        return trait(self, op, name)
+
+    def type_of(self, value: Any) -> TensorType:
+        key = value.type
+        if (known := self._types.get(key)) is None:
+            known = self._types[key] = type_of(value)
+        return known
+
+    def aliases(self, value: Any) -> list[Any] | None:
+        if value not in self._aliases:
+            found = self.copies(value)
+            if found is None and (op := producer(value)) is not None:
+                name = self.name(op)
+                found = remainder_of(self, op, name) or rearranged_by(self, op, name)
+            self._aliases[value] = found or None
+        return self._aliases[value]
+
+    def copies(self, value: Any) -> list[Any] | None:
+        """The values that `value` may be a mere copy of, or None if it is computed or an input.
+
+        XLA inlines calls, folds branches, sinks invariants into loops and unrolls a loop that runs
+        once before its faulty passes run. So a chain of ops counts even if it crosses those.
+        """
+        op = producer(value)
+        if op is None:
+            return self._passed_to(value.owner.owner.operation, ir.BlockArgument(value).arg_number)
+        name = self.name(op)
+        if name not in (*CALLEE_ATTRS, *_BRANCHING, "while"):
+            return [op.operands[0]] if is_annotation(op) else None
+        position = ir.OpResult(value).result_number
+        if name != "while":
+            return [values[position] for values in self._returned_by(self.callee(op) or op)]
+        if self.is_invariant(op, position) or self.may_run_once(op):
+            return [self._returned_by(op)[1][position]]
+        return None
+
+    def constant(self, value: Any) -> float | None:
+        """The number that every element is. NaN if it depends on the caller, None if it is none."""
+        while len(sources := self._splat_sources(value)) == 1:
+            (value,) = sources
+        if sources:
+            return math.nan if self.may_be(value, None) else None
+        return None if (op := producer(value)) is None else splat_value(op)
+
+    def may_be(self, value: Any, number: float | None) -> bool:
+        """True if every element is that number, or any constant one, for some caller."""
+
+        def step(value: Any) -> list[Any] | None:
+            if (op := producer(value)) is None or self.name(op) != "constant":
+                return self._splat_sources(value)
+            found = splat_value(op)
+            return None if found is not None and number in (None, found) else []
+
+        return reaches(value, step, self._may_be[number])
+
+    def _splat_sources(self, value: Any) -> list[Any]:
+        op = producer(value)
+        if op is not None and self.name(op) in _KEEPING_A_SPLAT:
+            return [op.operands[0]]
+        return self.copies(value) or []
+
+    @functools.cached_property
+    def inlined(self) -> Inlined:
+        from safecast.frameworks.jax.ir.inlined import Inlined
+
+        return Inlined(self)
+
+    @functools.cached_property
+    def overwriting_updates(self) -> set[Any]:
+        from safecast.frameworks.jax.ir.overlap import overwriting_updates
+
+        return overwriting_updates(self.inlined)
+
+    @functools.cached_property
+    def is_partitioned(self) -> bool:
+        count = attribute(self._module.operation, "mhlo.num_partitions")
+        return count is not None and ir.IntegerAttr(count).value > 1
+
+    def entry_points(self) -> list[Any]:
+        return [function for function in self._functions.values() if not self._calls[function]]
+
+    def counter(self, loop: Any) -> Counter | None:
+        if loop not in self._counters:
+            self._counters[loop] = None  # looking for constants leads back here
+            self._counters[loop] = self._find_counter(loop)
+        return self._counters[loop]
+
+    def callee(self, op: Any) -> Any:
+        """The function that `op` calls, or None."""
+        key = CALLEE_ATTRS.get(name_of(op))
+        return key and self._functions[ir.FlatSymbolRefAttr(op.attributes[key]).value]
+
+    def enclosing(self, op: Any) -> frozenset[str]:
+        """The names of the ops whose regions hold `op`, or a call that leads to it."""
+        if op not in self._enclosing:
+            outers = self._calls[op] if name_of(op) == "func" else [op.parent.operation]
+            names = ({name_of(outer), *self.enclosing(outer)} for outer in outers)
+            self._enclosing[op] = frozenset().union(*names)
+        return self._enclosing[op]
+
+    def held(self, op: Any) -> Iterator[Any]:
+        """The ops in `op`'s regions, and in the functions that those call."""
+        bodies = [op]
+        for body in bodies:
+            for inner in all_ops(body)[1:]:
+                yield inner
+                if (callee := self.callee(inner)) and callee not in bodies:
+                    bodies.append(callee)
+
+    def _find_counter(self, loop: Any) -> Counter | None:
+        (verdict,), carried = self._returned_by(loop)
+        test = producer(verdict)
+        if test is None or name_of(test) != "compare":
+            return None
+        tested, stepped = (list(region.blocks[0].arguments) for region in loop.regions)
+        left, right = test.operands
+        for value, limit in ((left, right), (right, left)):
+            if value in tested and (bound := self.constant(limit)) is not None:
+                position = tested.index(value)
+                if step := self._offset(carried[position], stepped[position]):
+                    return Counter(self.constant(loop.operands[position]), step, bound)
+        return None
+
+    def _offset(self, value: Any, origin: Any) -> float | None:
+        """The constant `value - origin`."""
+        total = 0.0
+        while value != origin:
+            copies, op = self.copies(value), producer(value)
+            if copies:
+                if len(copies) > 1:
+                    return math.nan
+                (value,) = copies
+                continue
+            if op is None or name_of(op) not in ("add", "subtract"):
+                return None
+            value, term = op.operands
+            if name_of(op) == "add" and self.constant(term) is None:
+                value, term = term, value
+            if (amount := self.constant(term)) is None:
+                return None
+            total += amount if name_of(op) == "add" else -amount
+        return total
+
+    def may_run_once(self, loop: Any) -> bool:
+        counter = self.counter(loop)
+        if counter is None or counter.start is None:
+            return False
+        return not abs(counter.bound - counter.start) > abs(counter.step)
+
+    def is_invariant(self, loop: Any, position: int) -> bool:
+        argument = loop.regions[1].blocks[0].arguments[position]
+        return bool(self._returned_by(loop)[1][position] == argument)
+
+    def _returned_by(self, op: Any) -> list[list[Any]]:
+        if op not in self._returned:
+            self._returned[op] = [list(body_ops(region)[-1].operands) for region in op.regions]
+        return self._returned[op]
+
+    def _passed_to(self, op: Any, position: int) -> list[Any] | None:
+        name = name_of(op)
+        if name == "func":
+            return [call.operands[position] for call in self._calls[op]] or None
+        if name in _BRANCHING or (
+            name == "while" and (self.is_invariant(op, position) or self.may_run_once(op))
+        ):
+            return [op.operands[position]]
+        return None
+
+    @functools.cached_property
+    def _functions(self) -> dict[str, Any]:
+        functions = (op for op in self._module.body.operations if name_of(op) == "func")
+        return {ir.StringAttr(op.attributes["sym_name"]).value: op.operation for op in functions}
+
+    @functools.cached_property
+    def _calls(self) -> dict[Any, list[Any]]:
+        calls = defaultdict(list)
+        for op in self.ops:
+            if op.name in ("func.call", "stablehlo.composite"):
+                calls[self.callee(op)].append(op)
+        return calls

@@ -1,0 +1,103 @@
+"""Reads single MLIR ops, in ways that work on every jaxlib."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from safecast.frameworks.jax.ir.dtypes import bits, is_complex, type_of
+from safecast.guard.source import user_line
+
+CURED_BY = "safecast.cured_by"
+"""On an op that remedies made or handled: their rules' ids. Those rules leave it alone."""
+
+
+def cured_by(op: Any) -> list[str]:
+    mark = attribute(op, CURED_BY)
+    return [] if mark is None else ir.StringAttr(mark).value.split()
+
+
+def name_of(op: Any) -> str:
+    return str(op.operation.name).partition(".")[2]
+
+
+def attribute(op: Any, name: str) -> Any:
+    attributes = op.attributes
+    return attributes[name] if name in attributes else None  # noqa: SIM401 (no .get in old MLIR)
+
+
+def attributes_of(op: Any) -> dict[str, Any]:
+    attributes = op.attributes
+    return {named.name: named.attr for named in map(attributes.__getitem__, range(len(attributes)))}
+
+
+def integers(op: Any, name: str, default: Sequence[int] = ()) -> list[int]:
+    """An attribute that holds integers, flattened."""
+    found = attribute(op, name)
+    if found is None:
+        return list(default)
+    if str(found).startswith("array"):
+        return list(ir.DenseI64ArrayAttr(found))
+    return [int(n) for n in np.array(ir.DenseIntElementsAttr(found)).ravel()]
+
+
+def splat_value(op: Any) -> float | None:
+    """The one value of a real constant whose elements are all the same."""
+    if name_of(op) != "constant" or is_complex(type_of(op.results[0]).dtype):
+        return None
+    elements = ir.DenseElementsAttr(op.attributes["value"])
+    if not elements.is_splat:
+        return None
+    value: float = elements.get_splat_value().value
+    dtype = type_of(op.results[0]).dtype
+    return value % 2 ** bits(dtype) if dtype.startswith("u") else value
+
+
+def float_elements(op: Any) -> Any:
+    """A float constant's elements as a flat array; one element if they are all the same."""
+    if (value := splat_value(op)) is not None:
+        return np.array([value])
+    elements, dtype = op.attributes["value"], type_of(op.results[0]).dtype
+    if dtype in ("float32", "float64"):
+        return np.asarray(ir.DenseElementsAttr(elements)).ravel()
+    # MLIR gives no buffer for the others. It prints long ones as hex, and NaN and inf likewise.
+    text = str(elements).partition(" : ")[0]
+    if text.startswith('dense<"0x'):
+        return np.frombuffer(bytes.fromhex(text[9:-2]), dtype).astype(np.float32)
+    return np.array(re.findall(r"-?\d+\.\d+(?:[eE][-+]?\d+)?", text), float)
+
+
+def body_ops(region: Any) -> list[Any]:
+    return [op.operation for op in region.blocks[0].operations]
+
+
+def is_used(op: Any) -> bool:
+    return any(True for result in op.results for _ in result.uses)
+
+
+def producer(value: Any) -> Any:
+    """The op that makes `value`, or None for a block's argument."""
+    owner = value.owner
+    return None if isinstance(owner, ir.Block) else owner.operation
+
+
+def all_ops(root: Any) -> list[Any]:
+    """Each op comes before those in its regions."""
+    ops = []
+
+    def collect(op: Any) -> Any:
+        ops.append(op)
+        return advance
+
+    advance = ir.WalkResult.ADVANCE
+    root.operation.walk(collect, ir.WalkOrder.PRE_ORDER)
+    return ops
+
+
+def source_line(op: Any) -> str | None:
+    frames = re.findall(r'"([^"]+)":(\d+):\d+', str(op.location))
+    return user_line((file, int(line)) for file, line in frames)

@@ -1,0 +1,146 @@
+"""What a pattern's `attrs` can test: an op's own attributes, and facts derived from its context."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from safecast.frameworks.jax.ir.dtypes import is_float
+from safecast.frameworks.jax.ir.ops import (
+    attribute,
+    body_ops,
+    float_elements,
+    is_used,
+    name_of,
+    producer,
+    splat_value,
+)
+from safecast.frameworks.jax.vocabulary import tagged
+from safecast.table.graph import UNKNOWN, Attribute
+
+if TYPE_CHECKING:
+    from safecast.frameworks.jax.ir.graph import Graph
+
+# A precondition must be proven, so here an op that we cannot classify counts as one of these.
+_EFFECTFUL = (*tagged("effects"), UNKNOWN)
+
+
+def trait(graph: Graph, op: Any, name: str) -> Attribute:
+    """Numbers, or words in lower case; empty if the op has no such attribute."""
+    if name in _DERIVED:
+        derived = _DERIVED[name](graph, op)
+        return (str(derived).lower(),) if isinstance(derived, bool) else derived
+    found = attribute(op, name)
+    if found is None:
+        return ()
+    text = str(found).partition(" : ")[0].removeprefix("array<i64").removeprefix("array<i1")
+    if numbers := re.findall(r"(?<![\w.])-?\d+\b", text):
+        return [int(number) for number in numbers]
+    return re.findall(r"\w+", text.lower())
+
+
+def _value(graph: Graph, op: Any) -> Attribute:
+    value = splat_value(op)
+    return () if value is None else (value,)
+
+
+def _magnitude(graph: Graph, op: Any) -> Attribute:
+    """Of a float constant: the least and greatest size of its finite, non-zero elements."""
+    if name_of(op) != "constant" or not is_float(graph.type_of(op.results[0]).dtype):
+        return ()
+    sizes = np.abs(float_elements(op))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return (float(sizes.min()), float(sizes.max())) if sizes.size else ()
+
+
+def _reducer(graph: Graph, op: Any) -> Attribute:
+    if not len(op.regions):
+        return ()
+    *computing, _ = body_ops(op.regions[len(op.regions) - 1])
+    if len(computing) != 1:
+        return ["other" if computing else "none"]
+    return [name_of(computing[0]) + "_of_one" * _same_operands(graph, computing[0])]
+
+
+def _counter_step(graph: Graph, op: Any) -> Attribute:
+    counter = graph.counter(op) if name_of(op) == "while" else None
+    return () if counter is None else (UNKNOWN if math.isnan(counter.step) else counter.step,)
+
+
+def _divisor(graph: Graph, op: Any) -> Attribute:
+    value = graph.constant(op.operands[1]) if len(op.operands) == 2 else None
+    return ("unknown" if value is None or math.isnan(value) else value,)
+
+
+def _same_operands(graph: Graph, op: Any) -> bool:
+    """True for one value, and for two that XLA may merge."""
+    operands = list(op.operands)
+    if len(operands) != 2 or operands[0] == operands[1]:
+        return len(operands) == 2
+    if not _may_be_equal(graph, *operands):
+        return False
+    return any(left.may_be(right) for left, right in graph.inlined.uses.get(op, ()))
+
+
+def _may_be_equal(graph: Graph, left: Any, right: Any) -> bool:
+    """A first look, which spares most programs the inlining."""
+    if graph.aliases(left) or graph.aliases(right):
+        return True
+    a, b = producer(left), producer(right)
+    return a is not None and b is not None and a.name == b.name
+
+
+def _is_foldable(graph: Graph, op: Any) -> bool:
+    """Somewhere that it is used, all operands are computed from constants alone."""
+    places = graph.inlined.uses.get(op, ())
+    return any(all(node.is_foldable for node in operands) for operands in places)
+
+
+def _overwrites_its_source(graph: Graph, op: Any) -> bool:
+    return name_of(op) in ("dynamic_update_slice", "scatter") and op in graph.overwriting_updates
+
+
+def _is_dead(graph: Graph, op: Any) -> bool:
+    return not is_used(op) and not any(graph.name(inner) in _EFFECTFUL for inner in graph.held(op))
+
+
+def _is_straight(graph: Graph, op: Any) -> bool:
+    """What `op` holds may run where it was not asked for: it ends, and has no effects."""
+    return not any(graph.name(inner) in (*_EFFECTFUL, "while") for inner in graph.held(op))
+
+
+def _holds_open_loop(graph: Graph, op: Any) -> bool:
+    """It holds a loop that XLA cannot unroll or drop."""
+    loops = (inner for inner in graph.held(op) if name_of(inner) == "while")
+    return any(is_used(loop) and graph.counter(loop) is None for loop in loops)
+
+
+def _pads_unit_axis(graph: Graph, op: Any) -> bool:
+    if name_of(op) != "pad":
+        return False
+    shapes = (graph.type_of(value).shape for value in (op.operands[0], op.results[0]))
+    return any(before == 1 < after for before, after in zip(*shapes, strict=True))
+
+
+_DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
+    "counter_step": _counter_step,
+    "dead": _is_dead,
+    "divisor": _divisor,
+    "foldable": _is_foldable,
+    "holds_open_loop": _holds_open_loop,
+    "inside": lambda graph, op: list(graph.enclosing(op)),
+    "magnitude": _magnitude,
+    "operand_count": lambda graph, op: (len(op.operands),),
+    "overwrites_its_source": _overwrites_its_source,
+    "pads_unit_axis": _pads_unit_axis,
+    "partitioned": lambda graph, op: graph.is_partitioned,
+    "reducer": _reducer,
+    "same_operands": _same_operands,
+    "shape": lambda graph, op: [n for result in op.results for n in graph.type_of(result).shape],
+    "straight": _is_straight,
+    "value": _value,
+}

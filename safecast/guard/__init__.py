@@ -1,0 +1,1 @@
+"""The installed guard: its switches, its decisions, and its way into child processes."""

@@ -1,0 +1,121 @@
+"""The switches, from environment variables and from the arguments of `install`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from safecast._errors import SafecastError, unknown
+
+MODES = ("fix", "warn", "raise")
+_TRUTH = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("", "0", "false", "no", "off"), False),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    disable_all: bool = False
+    disable: frozenset[str] = frozenset()
+    force: frozenset[str] = frozenset()
+    exact: bool = False
+    mode: str = "fix"
+    rules: tuple[str, ...] = ()
+    ignore_table: bool = False
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> Settings:
+        def truth(name: str) -> bool:
+            return _TRUTH[_choice(name, environment.get(name, ""), _TRUTH)]
+
+        if _TRUTH.get(environment.get("SAFECAST_DISABLE", "").strip().lower()):
+            # The way out must work whatever else is wrong.
+            try:
+                others = cls.from_environment({**environment, "SAFECAST_DISABLE": ""})
+            except SafecastError:
+                others = cls()
+            return replace(others, disable_all=True)
+        return cls().with_arguments(
+            disable=environment.get("SAFECAST_DISABLE"),
+            force=environment.get("SAFECAST_FORCE"),
+            exact=truth("SAFECAST_EXACT"),
+            mode=_choice("SAFECAST_MODE", environment.get("SAFECAST_MODE") or "fix", MODES),
+            rules=[
+                path.strip() for path in environment.get("SAFECAST_RULES", "").split(os.pathsep)
+            ],
+            ignore_table=truth("SAFECAST_IGNORE_TABLE"),
+        )
+
+    def with_arguments(
+        self,
+        disable: Any = None,
+        force: Any = None,
+        exact: Any = None,
+        mode: Any = None,
+        rules: Any = None,
+        ignore_table: bool = False,
+    ) -> Settings:
+        if isinstance(disable, str):
+            disable = _TRUTH.get(disable.strip().lower(), disable)
+        if exact not in (None, True, False):
+            raise SafecastError(f"exact must be True or False, got {exact!r}")
+        paths = [_path(item) for item in _items("rules", rules) if item != ""]
+        return replace(
+            self,
+            disable_all=self.disable_all or disable is True,
+            disable=self.disable | _ids("disable", None if isinstance(disable, bool) else disable),
+            force=self.force | _ids("force", force),
+            exact=self.exact if exact is None else bool(exact),
+            mode=self.mode if mode is None else _choice("mode", str(mode), MODES),
+            rules=(*(path for path in self.rules if path not in paths), *paths),
+            ignore_table=self.ignore_table or ignore_table,
+        )
+
+    def for_rule_alone(self, rule_id: str, all_ids: Iterable[str]) -> Settings:
+        """Settings under which that rule cures, and no other is on."""
+        only = frozenset({rule_id})
+        others = frozenset(all_ids) - only
+        return replace(self, disable_all=False, mode="fix", force=only, disable=others)
+
+    def to_environment(self) -> dict[str, str]:
+        """The variables that give these settings; a default is the empty string."""
+        return {
+            "SAFECAST_DISABLE": "1" if self.disable_all else ",".join(sorted(self.disable)),
+            "SAFECAST_FORCE": ",".join(sorted(self.force)),
+            "SAFECAST_EXACT": "1" if self.exact else "",
+            "SAFECAST_MODE": "" if self.mode == "fix" else self.mode,
+            "SAFECAST_RULES": os.pathsep.join(self.rules),
+            "SAFECAST_IGNORE_TABLE": "1" if self.ignore_table else "",
+        }
+
+
+def _choice(name: str, value: str, valid: Iterable[str]) -> str:
+    word = value.strip().lower()
+    if word not in valid:
+        choices = [choice for choice in valid if choice]
+        raise SafecastError(f"{name}: {unknown('value', word, choices)} (of {', '.join(choices)})")
+    return word
+
+
+def _items(name: str, value: Any) -> list[Any]:
+    if value is None:
+        return []
+    if isinstance(value, str | os.PathLike):
+        return [value]
+    if not isinstance(value, Iterable):
+        raise SafecastError(f"{name} must be a string or a list of strings, got {value!r}")
+    return list(value)
+
+
+def _ids(name: str, value: Any) -> frozenset[str]:
+    return frozenset(" ".join(map(str, _items(name, value))).replace(",", " ").lower().split())
+
+
+def _path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise SafecastError(f"rules must be paths, got {value!r}")
+    # Absolute, because child processes may start in another folder.
+    return os.path.abspath(os.path.expanduser(value))

@@ -1,0 +1,158 @@
+"""The process's one piece of state: the installed guard."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import importlib
+import os
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from safecast._errors import SafecastError, SafecastWarning
+from safecast.frameworks import all_frameworks
+from safecast.guard import children
+from safecast.guard.decide import current_evidence, decide, load_table
+from safecast.guard.sentry import Sentry, logger
+from safecast.guard.settings import Settings
+from safecast.guard.status import RuleStatus, Statuses
+from safecast.table import Table
+
+
+@dataclass
+class _Installation:
+    arguments: Mapping[str, Any]
+    settings: Settings
+    table: Table | None
+    """None when all is switched off: that switch must work even if a rule file is broken."""
+    fired: Counter[str]
+    exported: children.Exported
+    detachers: dict[str, Callable[[], None]] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+_lock = threading.RLock()
+_installed: _Installation | None = None
+_program_has_chosen = False
+_watched: set[str] = set()
+
+
+def install(**given: Any) -> None:
+    global _installed, _program_has_chosen
+    given = {name: _reusable(value) for name, value in given.items() if value is not None}
+    with _lock:
+        previous = _installed
+        arguments = {**previous.arguments, **given} if previous else given
+        environment = previous.exported.users_environment() if previous else dict(os.environ)
+        if arguments.get("disable") is True:
+            environment = {**environment, "SAFECAST_DISABLE": "1"}
+        settings = Settings.from_environment(environment).with_arguments(**arguments)
+        _program_has_chosen = True
+        if previous and previous.settings == settings:
+            previous.arguments = arguments
+        else:
+            table = None if settings.disable_all else load_table(settings)
+            uninstall()
+            fired = previous.fired if previous else Counter()
+            exported = children.export(settings)
+            _installed = _Installation(arguments, settings, table, fired, exported)
+        if settings.disable_all:
+            return
+        for name in all_frameworks().keys() - _watched - sys.modules.keys():
+            import wrapt
+
+            wrapt.register_post_import_hook(functools.partial(_attach, name), name)
+            _watched.add(name)
+    # Outside the lock, which a thread that is importing a framework will ask for.
+    for name in all_frameworks():
+        if sys.modules.get(name):
+            _attach(name, importlib.import_module(name))  # waits until that import has ended
+
+
+def install_unless_chosen() -> None:
+    """For the start-up hook, which must not overrule the program's own install or uninstall."""
+    if not _program_has_chosen:
+        install()
+    if os.environ.get(children.SUMMARY_VARIABLE) == str(os.getpid()):
+        atexit.register(_print_summary, os.getpid())
+
+
+def _print_summary(process: int) -> None:
+    if process == os.getpid() and _installed and _installed.table and sys.stderr:
+        print(f"safecast: fired: {status().firings()}", file=sys.stderr)
+
+
+def is_installed() -> bool:
+    return _installed is not None
+
+
+def firings() -> Counter[str]:
+    """How often each rule has fired, at less cost than `status`."""
+    installed = _installed
+    return Counter(installed.fired if installed else ())
+
+
+def uninstall() -> None:
+    global _installed, _program_has_chosen
+    with _lock:
+        _program_has_chosen = True
+        leaving, _installed = _installed, None
+        if leaving:
+            leaving.exported.restore()
+            for detach in leaving.detachers.values():
+                detach()
+
+
+def status() -> Statuses:
+    installed = _installed
+    settings = installed.settings if installed else Settings.from_environment(os.environ)
+    table = installed.table if installed and installed.table else load_table(settings)
+    evidence = current_evidence(table)
+    statuses = Statuses()
+    for rule in table.rules.values():
+        state, reason, _ = decide(rule, evidence.get(rule.framework), settings)
+        failure = installed.failures.get(rule.framework) if installed else "install() has not run"
+        if state == "active" and failure:
+            state, reason = "unguarded", failure
+        fired = installed.fired[rule.id] if installed else 0
+        statuses.append(RuleStatus(rule.id, state, reason, rule.evidence, fired))
+    return statuses
+
+
+def _attach(name: str, module: ModuleType) -> None:
+    with _lock:
+        installed = _installed
+        if not (installed and installed.table):
+            return
+        if name in installed.detachers or name in installed.failures:
+            return
+        framework = all_frameworks()[name]
+        guard = Sentry(framework, installed.table, installed.settings, installed.fired)
+        try:
+            installed.detachers[name] = framework.part("hook").attach(guard)
+        except (SafecastError, ImportError, AttributeError) as error:
+            # Raising here would break the import of a framework that may well be healthy.
+            message = installed.failures[name] = f"safecast is NOT guarding {name}: {error}"
+            logger.error(message)
+            if installed.settings.mode == "raise":
+                raise SafecastError(message) from error
+            warnings.warn(message, SafecastWarning, stacklevel=1)
+
+
+def _reusable(value: Any) -> Any:
+    return list(value) if hasattr(value, "__next__") else value
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

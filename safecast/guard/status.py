@@ -1,0 +1,31 @@
+"""What `safecast.status()` gives."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RuleStatus:
+    id: str
+    state: str
+    """"active", "inactive", "disabled", or "unguarded": the fault is present, and not cured."""
+    reason: str
+    evidence: str
+    fired: int
+
+
+def label(status: RuleStatus) -> str:
+    return status.id + (" (reported only)" if status.evidence == "reported" else "")
+
+
+class Statuses(list[RuleStatus]):
+    """A list that shows as one line, since a notebook prints it."""
+
+    def firings(self) -> str:
+        return ", ".join(f"{label(s)} x{s.fired}" for s in self if s.fired) or "none"
+
+    def __repr__(self) -> str:
+        states = ", ".join(f"{n} {state}" for state, n in Counter(s.state for s in self).items())
+        return f"<{len(self)} rule statuses: {states}; fired: {self.firings()}>"

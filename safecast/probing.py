@@ -1,0 +1,146 @@
+"""Runs rules' probes on the real compiler: bare, and under each rule alone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import safecast
+from safecast._errors import KnownFaultError, SafecastError
+from safecast.frameworks import all_frameworks
+from safecast.guard.decide import current_facts, load_table
+from safecast.guard.settings import Settings
+from safecast.sandbox import CallFailed, Raised, Sandbox
+from safecast.table import Facts, Rule
+from safecast.table.load import SHIPPED
+from safecast.table.measurements import Measurement
+
+DEFAULT_TIMEOUT = 120.0
+_START_TIMEOUT = 900.0  # importing a framework takes minutes under emulation
+_WORST_FIRST = ("wrong", "failed", "inexpressible", "refused", "right")
+
+
+@dataclass(frozen=True)
+class Run:
+    kind: str
+    """"right", "wrong", "refused" by safecast, "inexpressible" in this release, or "failed" for
+    a reason other than the compiler."""
+    detail: str = ""
+
+    @property
+    def is_unknown(self) -> bool:
+        return self.kind in ("failed", "inexpressible")
+
+
+@dataclass(frozen=True)
+class Probed:
+    """One rule's probes, in order."""
+
+    bare: list[Run]
+    guarded: list[Run]
+    """Under the rule alone. A probe that showed no fault is not run again, and repeats here."""
+
+    @property
+    def measurement(self) -> Measurement:
+        cures = [g for b, g in zip(self.bare, self.guarded, strict=True) if b.kind == "wrong"]
+        if cures:
+            is_cured = all(run.kind in ("right", "refused") for run in cures)
+            return Measurement.CURED if is_cured else Measurement.UNCURED
+        return Measurement.UNKNOWN if worst(self.bare).is_unknown else Measurement.ABSENT
+
+
+def worst(runs: list[Run]) -> Run:
+    return min(runs, key=lambda run: _WORST_FIRST.index(run.kind))
+
+
+class Prober(contextlib.ExitStack):
+    """For the rules that `settings` load. Holds two sandboxes for each framework that it meets."""
+
+    def __init__(self, settings: Settings, timeout: float = DEFAULT_TIMEOUT) -> None:
+        super().__init__()
+        self._settings, self._timeout = settings, timeout
+        self._ids = frozenset(load_table(settings).rules)
+        self._sandboxes: dict[tuple[str, bool], Sandbox] = {}
+
+    def facts(self, framework: str) -> Facts:
+        """As a process that has imported the framework sees them. Raises CallFailed."""
+        facts: Facts = self._sandbox(framework).call(_start, framework, timeout=_START_TIMEOUT)
+        return facts
+
+    def probe(self, rule: Rule) -> Probed:
+        bare = [self._run(rule, probe, None) for probe in rule.probes]
+        alone = self._settings.for_rule_alone(rule.id, self._ids)
+        pairs = zip(rule.probes, bare, strict=True)
+        guarded = [self._run(rule, p, alone) if run.kind == "wrong" else run for p, run in pairs]
+        return Probed(bare, guarded)
+
+    def matched_patterns(self, rule: Rule, probe: Mapping[str, Any]) -> set[int]:
+        """The positions of the rule's patterns that the probe meets. Raises CallFailed."""
+        self.facts(rule.framework)
+        sandbox = self._sandbox(rule.framework)
+        return set(sandbox.call(_matched_patterns, rule, probe, timeout=self._timeout))
+
+    def _sandbox(self, name: str, guarded: bool = False) -> Sandbox:
+        """The bare one is apart, since a fault may have corrupted its memory."""
+        if (name, guarded) not in self._sandboxes:
+            framework = all_frameworks()[name]
+            preload = framework.module_of("probe") if framework.forks else ""
+            sandbox = Sandbox(Settings(disable_all=True).to_environment(), preload)
+            self._sandboxes[name, guarded] = self.enter_context(sandbox)
+        return self._sandboxes[name, guarded]
+
+    def _run(self, rule: Rule, probe: Mapping[str, Any], settings: Settings | None) -> Run:
+        sandbox = self._sandbox(rule.framework, guarded=settings is not None)
+        try:
+            sandbox.call(_start, rule.framework, timeout=_START_TIMEOUT)
+        except CallFailed as failure:
+            return Run("failed", f"cannot start {rule.framework}: {_first_line(failure)}")
+        try:
+            run: Run = sandbox.call(_run, rule.framework, probe, settings, timeout=self._timeout)
+        except Raised as error:
+            # A shipped probe is well formed, so it is the release that has changed.
+            if error.type_name == "SafecastError" and os.path.dirname(rule.source) != str(SHIPPED):
+                raise SafecastError(f"{rule.source}: rule {rule.id!r}: {error.message}") from None
+            return Run("failed", _first_line(error))
+        except CallFailed as failure:
+            return Run("wrong", _first_line(failure))
+        return run
+
+
+def guard_with(settings: Settings) -> None:
+    """In a sandbox, replaces the guard with one of just these settings."""
+    safecast.uninstall()
+    os.environ.update(settings.to_environment())
+    safecast.install()
+
+
+def _first_line(message: object) -> str:
+    return str(message).strip().partition("\n")[0][:200]
+
+
+def _start(framework: str) -> Facts | None:
+    all_frameworks()[framework].part("probe")
+    return current_facts(all_frameworks()[framework])
+
+
+def _run(framework: str, probe: Mapping[str, Any], settings: Settings | None) -> Run:
+    if settings:
+        guard_with(settings)
+    try:
+        problem = all_frameworks()[framework].part("probe").run_probe(probe)
+    except NotImplementedError as error:
+        return Run("inexpressible", str(error))
+    except KnownFaultError as error:
+        return Run("refused", str(error))
+    return Run("wrong", _first_line(problem)) if problem else Run("right")
+
+
+def _matched_patterns(rule: Rule, probe: Mapping[str, Any]) -> list[int]:
+    from safecast.table.match import Matcher
+
+    matchers = [Matcher([replace(rule, match=(pattern,))]) for pattern in rule.match]
+    graphs = all_frameworks()[rule.framework].part("probe").probe_graphs(probe)
+    return [n for graph in graphs for n, matcher in enumerate(matchers) if matcher.find(graph)]
