@@ -1,49 +1,85 @@
-"""Enters the dispatcher once a rule is active, which fast math can make it at any time."""
+"""Attaches the eager stage now, and the compile stage once a program imports Inductor."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import functools
-import warnings
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
-from safecast._errors import SafecastError, SafecastWarning
 from safecast.frameworks import Guard
-from safecast.frameworks.torch.dispatcher import KERNELS
+from safecast.frameworks.torch import private
+from safecast.frameworks.torch.eager import DISPATCHER
 from safecast.frameworks.torch.facts import FAST_MATH
+from safecast.frameworks.torch.mishaps import surviving
+from safecast.frameworks.torch.private import Function
+from safecast.frameworks.torch.stages import COMPILE_STAGES, EAGER_STAGES, Stages
+
+_INDUCTOR = private.COMPILE.partition(":")[0]
 
 
 def attach(guard: Guard) -> Callable[[], None]:
     now = guard.facts()
-    if not guard.active_rules(dataclasses.replace(now, features=now.features | {FAST_MATH})):
-        return lambda: None
-    KERNELS.apply(guard.matcher(guard.active_rules(now)), guard.fire)
+    rules = guard.active_rules(now)
+    with contextlib.ExitStack() as undo:
+        undo.callback(DISPATCHER.remove)
+        DISPATCHER.apply(guard, Stages(guard, rules, EAGER_STAGES))
+        fast = dataclasses.replace(now, features=now.features | {FAST_MATH})
+        if guard.active_rules(fast) != rules or FAST_MATH in now.features:
+            _follow_fast_math(guard, undo)
+        if (stages := Stages(guard, rules, COMPILE_STAGES)).rules:
+            undo.callback(_CompileHook(guard, stages).detach)
+        return undo.pop_all().close
 
-    # Since 2.9, each `fp32_precision` setting ends in this function.
-    set_precision = getattr(torch._C, "_set_fp32_precision_setter", None)
-    if set_precision is None:
-        return KERNELS.remove
-    attached = True
 
-    @functools.wraps(set_precision)
-    def set_precision_and_follow(*arguments: Any) -> None:
-        set_precision(*arguments)
-        if not attached:
+def _follow_fast_math(guard: Guard, undo: contextlib.ExitStack) -> None:
+    def set_and_follow(original: Function, *arguments: Any) -> None:
+        original(*arguments)
+        with surviving("torch"):
+            DISPATCHER.apply(guard, Stages(guard, guard.active_rules(guard.facts()), EAGER_STAGES))
+
+    with contextlib.suppress(AttributeError):  # before 2.9, nothing can switch it at run time
+        undo.callback(private.wrap(private.SET_PRECISION, set_and_follow))
+
+
+class _CompileHook:
+    """Wraps each function once its module is imported, and imports none itself."""
+
+    def __init__(self, guard: Guard, stages: Stages) -> None:
+        self._guard, self._stages = guard, stages
+        self._undo: list[Callable[[], None]] | None = []
+        self._lock = threading.RLock()
+        if _INDUCTOR in sys.modules:
+            private.forget_compiled_code()
+        _after_import(_INDUCTOR, self._wrap_all)
+
+    def detach(self) -> None:
+        with self._lock:
+            undo, self._undo = self._undo, None
+        for step in undo or ():
+            step()
+        if undo:
+            private.forget_compiled_code()
+
+    def _wrap_all(self) -> None:
+        if self._undo is None:
             return
-        try:
-            KERNELS.apply(guard.matcher(guard.active_rules(guard.facts())), guard.fire)
-        except SafecastError as error:
-            warnings.warn(f"safecast is NOT guarding torch: {error}", SafecastWarning, stacklevel=2)
+        with surviving("torch.compile"):
+            from safecast.frameworks.torch.compiled import wrappers
 
-    def detach() -> None:
-        nonlocal attached
-        attached = False
-        KERNELS.remove()
-        if torch._C._set_fp32_precision_setter is set_precision_and_follow:  # else ours is wrapped
-            torch._C._set_fp32_precision_setter = set_precision
+            found: Mapping[str, Function] = wrappers(self._guard, self._stages)
+            for place in found:
+                _after_import(place.partition(":")[0], lambda p=place: self._wrap(p, found[p]))
 
-    torch._C._set_fp32_precision_setter = set_precision_and_follow
-    return detach
+    def _wrap(self, place: str, wrapper: Function) -> None:
+        with self._lock, surviving(f"a step of torch.compile, {place}"):
+            if self._undo is not None:
+                self._undo.append(private.wrap(place, wrapper))
+
+
+def _after_import(module: str, step: Callable[..., None]) -> None:
+    import wrapt
+
+    wrapt.register_post_import_hook(lambda _: step(), module)

@@ -1,28 +1,117 @@
-"""Runs a probe: one convolution of small integers, while new memory is full of NaN."""
+"""Runs a probe on the real compiler or kernel."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import platform
+import shutil
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from safecast._errors import SafecastError
-from safecast.frameworks.torch.matcher import convolution_graph
+from safecast._errors import KnownFaultError, SafecastError
+from safecast.frameworks.torch import private, program
+from safecast.frameworks.torch.comparison import cotangent, difference, first_difference, observe
+from safecast.frameworks.torch.convolutions import convolution_graph
+from safecast.frameworks.torch.program import integers
+from safecast.frameworks.torch.watching import graphs_seen
 from safecast.table.graph import GraphView
 
 _M_PERTURB = -6
+Probe = Mapping[str, Any]
 
 
-def probe_graphs(probe: Mapping[str, Any]) -> Iterator[GraphView]:
-    stride, dilation = ([probe.get(key, 1)] for key in ("stride", "dilation"))
-    yield convolution_graph(probe["op"], torch.empty(probe["weight"]), stride, dilation)
+def run_probe(probe: Probe) -> str | None:
+    if _is_convolution(probe):
+        return _run_convolution(probe)
+    with _settings(probe):
+        return _run_program(probe)
 
 
-def run_probe(probe: Mapping[str, Any]) -> str | None:
+def probe_graphs(probe: Probe) -> list[GraphView]:
+    if _is_convolution(probe):
+        stride, dilation = ([probe.get(key, 1)] for key in ("stride", "dilation"))
+        return [convolution_graph(probe["op"], torch.empty(probe["weight"]), stride, dilation)]
+    return graphs_seen(lambda: run_probe(probe))
+
+
+def _is_convolution(probe: Probe) -> bool:
+    is_program = "program" in probe
+    if not is_program and not {"op", "input", "weight"} <= probe.keys():
+        raise SafecastError("a probe has either `program`, or `op`, `input` and `weight`")
+    if not probe.get("compiled", True) and not {"expect", "holds"} & probe.keys():
+        raise SafecastError("a probe that is not compiled needs `expect` or `holds`")
+    return not is_program
+
+
+@contextlib.contextmanager
+def _settings(probe: Probe) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        for category in (DeprecationWarning, FutureWarning):  # torch's, of its own code
+            warnings.simplefilter("ignore", category)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(min(max(probe.get("threads", 1), 1), 8))
+        if probe.get("compiled", True):
+            if not shutil.which(os.environ.get("CXX", "g++")) and not shutil.which("clang++"):
+                raise NotImplementedError("torch.compile needs a C++ compiler")
+            torch.compiler.reset()
+            stack.enter_context(private.inductor_settings({"compile_threads": 1}))
+        if "memory_budget" in probe:
+            budget = float(probe["memory_budget"])
+            stack.enter_context(private.autograd_settings(activation_memory_budget=budget))
+        yield
+
+
+def _run_program(probe: Probe) -> str | None:
+    names: dict[str, Any] = {}
+    calls = []
+    for text in probe.get("inputs") or [""]:
+        program.run(text, names)
+        calls.append(dict(names))
+    plain = program.trace(probe["program"], list(names)).forward
+    tested = torch.compile(plain) if probe.get("compiled", True) else plain
+    return next(filter(None, (_run_call(probe, plain, tested, call) for call in calls)), None)
+
+
+def _run_call(probe: Probe, plain: Any, tested: Any, names: dict[str, Any]) -> str | None:
+    inputs, gradient = list(names.values()), probe.get("gradient", False)
+    # If the plain function raises, then the probe is at fault, and its outcome is unknown.
+    want = observe(plain, inputs, gradient=gradient)
+    try:
+        got = want if tested is plain else observe(tested, inputs, gradient=gradient)
+    except KnownFaultError:
+        raise
+    except Exception as error:
+        if not _can_compile():
+            raise NotImplementedError("torch.compile fails here on any function") from error
+        return f"{type(error).__name__}: {error}"
+    if "holds" in probe:
+        seen = {"result": got.results[0], "cotangent": cotangent(got.results[0])}
+        seen |= {"gradient": got.gradients[0]} if gradient else {}
+        holds = torch.as_tensor(program.run(probe["holds"], {**names, **seen})).all()
+        return None if holds else f"it does not hold that {probe['holds']}"
+    if "expect" not in probe:
+        return first_difference(got, want)
+    right = program.trace(probe["expect"], list(names)).forward
+    want = observe(right, inputs, gradient=gradient)
+    ours, theirs = got.results + got.gradients, want.results + want.gradients
+    return difference(ours, theirs, any_dtype=True)
+
+
+def _can_compile() -> bool:
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(3))
+    except Exception:
+        return False
+    return True
+
+
+def _run_convolution(probe: Probe) -> str | None:
     axes = len(probe["weight"]) - 2
     if axes not in (1, 2, 3):
         raise SafecastError("a probe's weight has 3 to 5 sizes")
@@ -33,23 +122,12 @@ def run_probe(probe: Mapping[str, Any]) -> str | None:
             return getattr(torch, f"conv{axes}d")(input, weight, **options)
         input.requires_grad_()
         output = getattr(torch, f"conv_transpose{axes}d")(input, weight, **options)
-        return torch.autograd.grad((output * small_integers(*output.shape)).sum(), input)[0]
+        return torch.autograd.grad((output * integers(*output.shape)).sum(), input)[0]
 
-    input, weight = small_integers(*probe["input"]), small_integers(*probe["weight"])
+    input, weight = integers(*probe["input"]), integers(*probe["weight"])
     want = compute(input.double(), weight.double())  # oneDNN has no part in float64
     with nan_in_new_memory():
-        got = compute(input, weight)
-    wrong = got != want
-    return (
-        f"got {got[wrong][0].item()} where {want[wrong][0].item()} is right"
-        if wrong.any()
-        else None
-    )
-
-
-def small_integers(*shape: int) -> Any:
-    """bfloat16 holds them exactly, so fast math has no excuse for any error."""
-    return torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(0)).float()
+        return difference([compute(input, weight)], [want], any_dtype=True)
 
 
 @contextlib.contextmanager

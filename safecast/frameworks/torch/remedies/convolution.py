@@ -1,4 +1,4 @@
-"""The cure for convolutions."""
+"""The remedy for the convolutions that reach oneDNN."""
 
 from __future__ import annotations
 

@@ -1,0 +1,76 @@
+"""Runs a function, notes all that its caller could see, and compares two such runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from safecast.frameworks.torch.calls import flattened
+from safecast.frameworks.torch.program import distinct
+
+
+@dataclass(frozen=True)
+class Observed:
+    results: list[Any]
+    inputs: list[Any]
+    """As they are afterwards."""
+    gradients: list[Any]
+    """Of the first result times `cotangent`, by each float input."""
+
+    @property
+    def sharing(self) -> list[int]:
+        """For each input and result, the first of them that has its storage."""
+        tensors = [x for x in self.inputs + self.results if torch.is_tensor(x) and x.numel()]
+        addresses = [x.untyped_storage().data_ptr() for x in tensors]
+        return [addresses.index(address) for address in addresses]
+
+
+def cotangent(result: Any) -> Any:
+    return (distinct(*result.shape) % 4 + 1).to(result.dtype)
+
+
+def observe(function: Callable[..., Any], inputs: Sequence[Any], *, gradient: bool) -> Observed:
+    """The function gets copies of the inputs, with their strides."""
+    copies = [_copy(x) if torch.is_tensor(x) else x for x in inputs]
+    floats = [x for x in copies if gradient and torch.is_tensor(x) and x.is_floating_point()]
+    leaves = [x.requires_grad_() for x in floats]
+    results = flattened([function(*copies)])
+    gradients = torch.autograd.grad(results[0], leaves, cotangent(results[0])) if leaves else ()
+    return Observed(results, copies, list(gradients))
+
+
+def _copy(tensor: Any) -> Any:
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def first_difference(got: Observed, want: Observed) -> str | None:
+    for kind in ("results", "inputs", "gradients"):
+        if problem := difference(getattr(got, kind), getattr(want, kind)):
+            return f"in its {kind}, {problem}"
+    return "a result shares memory that it should not" if got.sharing != want.sharing else None
+
+
+def difference(got: Sequence[Any], want: Sequence[Any], *, any_dtype: bool = False) -> str | None:
+    """Floats may differ by rounding, and NaN equals NaN."""
+    if len(got) != len(want):
+        return f"got {len(got)} values where {len(want)} are right"
+    for ours, right in zip(got, want, strict=True):
+        ours, right = torch.as_tensor(ours).detach(), torch.as_tensor(right).detach()
+        right = right.to(ours.dtype) if any_dtype else right
+        if (ours.dtype, ours.shape) != (right.dtype, right.shape):
+            return f"got {_type(ours)} where {_type(right)} is right"
+        wrong = ours != right
+        if ours.is_floating_point() or ours.is_complex():
+            tolerance = max(1e-4, 4 * torch.finfo(ours.dtype).eps)
+            wrong = ~torch.isclose(ours, right, tolerance, tolerance, equal_nan=True)
+        if wrong.any():
+            return f"got {ours[wrong][0].item()} where {right[wrong][0].item()} is right"
+    return None
+
+
+def _type(tensor: Any) -> str:
+    return f"{tensor.dtype}{list(tensor.shape)}"

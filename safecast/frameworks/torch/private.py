@@ -1,0 +1,231 @@
+"""All contact with torch's private API. Importing this loads neither Dynamo nor Inductor."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+
+# The functions that the guard wraps, as "module:name".
+COMPILE = "torch._inductor.compile_fx:compile_fx"
+JOINT_PASSES = "torch._inductor.compile_fx:_recursive_joint_graph_passes"
+POST_GRAD_PASSES = "torch._inductor.compile_fx:_recursive_post_grad_passes"
+CHOOSE_SAVED = "torch._functorch.partitioners:choose_saved_values_set"
+GENERATE_CODE = "torch._inductor.compile_fx:fx_codegen_and_compile"
+FINISH_CODE = "torch._inductor.output_code:CompiledFxGraph.post_compile"
+DECOMPOSE = "torch.fx.experimental.proxy_tensor:maybe_handle_decomp"
+SPLIT_LOOP = "torch._inductor.codegen.cpp:CppScheduling.try_loop_split"
+TILE_LOOPS = "torch._inductor.codegen.cpp:TilingSelect.select_tiling"
+FUSE_LOOPS = "torch._inductor.codegen.cpp:CppScheduling.can_fuse_vertical_outer_loop"
+SHARE_BUFFER = (
+    "torch._inductor.codegen.cpp:OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr"
+)
+SET_PRECISION = "torch._C:_set_fp32_precision_setter"
+
+
+def wrap(place: str, wrapper: Function) -> Callable[[], None]:
+    """Makes `place` call `wrapper(original, ...)`, and gives what undoes that."""
+    module, _, path = place.partition(":")
+    *parents, name = path.split(".")
+    owner = functools.reduce(getattr, parents, sys.modules[module])
+    original, is_on = getattr(owner, name), True
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return (
+            wrapper(original, *arguments, **options) if is_on else original(*arguments, **options)
+        )
+
+    def undo() -> None:
+        nonlocal is_on
+        is_on = False
+        if getattr(owner, name) is wrapped:  # else another library has wrapped ours
+            setattr(owner, name, original)
+
+    setattr(owner, name, wrapped)
+    return undo
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def overloads(name: str) -> list[Any]:
+    """Those of an ATen op that the dispatcher knows; TorchScript adds others."""
+    packet = getattr(torch.ops.aten, name, None)
+    ops = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [op for op in ops if torch._C._dispatch_has_kernel(op.name())]
+
+
+def has_kernel(op: Any, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def kernel_behind(op: Any, key: str) -> Function:
+    """What a kernel that is about to be registered for `key` calls to go on: f(keys, ...)."""
+    if key == "BackendSelect":
+        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        redispatch = op._handle.redispatch_boxed
+        return lambda keys, *arguments: redispatch(keys & below, *arguments)
+    if has_kernel(op, key):
+        call: Function = torch.library.get_kernel(op, key).call_boxed
+        return call
+    by_key, composite = op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd
+    return lambda keys, *arguments, **options: by_key(composite, *arguments, **options)
+
+
+def register_kernel(op: Any, key: str, kernel: Function) -> Callable[[], None]:
+    library = torch.library.Library(op.namespace, "IMPL")
+    frames = torch._C._dynamo.eval_frame
+    # Else torch.compile would compile the kernel, when code that it skips calls the op.
+    if hasattr(frames, "set_code_exec_strategy"):  # since 2.7
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl(op, kernel, key, with_keyset=True)
+    destroy: Callable[[], None] = library._destroy
+    return destroy
+
+
+def _inductor(name: str) -> Any:
+    return importlib.import_module(f"torch._inductor.{name}")
+
+
+def forget_compiled_code() -> None:
+    """Makes Dynamo compile each function anew. The caches on disk stay."""
+    if frames := sys.modules.get("torch._dynamo.convert_frame"):
+        with frames.compile_lock:
+            torch._dynamo.reset_code_caches()
+
+
+def is_restart(error: BaseException) -> bool:
+    """Dynamo raises some errors only to trace the function again, or to leave it alone."""
+    errors = torch._dynamo.exc
+    return isinstance(error, (errors.RestartAnalysis, errors.SkipFrame))
+
+
+def is_called_by_dynamo() -> bool:
+    has_id = torch._guards.CompileContext.current_compile_id() is not None
+    return has_id and not _inductor("virtualized").V.aot_compilation
+
+
+def is_ahead_of_time() -> bool:
+    return bool(_inductor("virtualized").V.aot_compilation)
+
+
+def cache_tag(tag: str) -> Any:
+    """A context in which Inductor's and AOTAutograd's caches have keys of their own."""
+    return torch.compiler.config.patch(cache_key_tag=tag)
+
+
+def decomposes(mode: Any, op: Any) -> bool:
+    """True if tracing under this proxy mode replaces the op by others."""
+    table = getattr(mode, "decomposition_table", None)
+    if table is None:  # older releases keep it in a global
+        table = torch.fx.experimental.proxy_tensor.CURRENT_DECOMPOSITION_TABLE
+    return op in table
+
+
+def autograd_settings(**settings: Any) -> Any:
+    return importlib.import_module("torch._functorch.config").patch(settings)
+
+
+def no_autograd_cache() -> Any:
+    return autograd_settings(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
+def inductor_settings(settings: Mapping[str, Any]) -> Any:
+    return _inductor("config").patch(dict(settings))
+
+
+def memory_budget() -> float:
+    return float(torch._functorch.config.activation_memory_budget)
+
+
+def lower_to_kernel(twin: Any, op: Any) -> None:
+    lowering = _inductor("lowering")
+    lowering.lowerings[twin] = lowering.fallback_handler(op, add_to_fallback_set=False)
+
+
+@contextlib.contextmanager
+def undecomposed(op: Any) -> Iterator[None]:
+    """Takes away the decompositions that tracing applies even before autograd sees the op."""
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    taken = {key: op.py_kernels.pop(key) for key in keys if key in op.py_kernels}
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.update(taken)
+        op._dispatch_cache.clear()
+
+
+def retarget(node: Any, op: Any) -> None:
+    """FX finds nodes through a table by target, which assigning one does not update."""
+    table = node.graph._find_nodes_lookup_table
+    table.remove(node)
+    node.target = op
+    table.insert(node)
+
+
+def loop_nodes(node: Any) -> Iterator[Any]:
+    """The FX nodes that a scheduler's node computes."""
+    for part in node.get_nodes():
+        yield from part.node.get_origins()
+
+
+def loop_divisions(nodes: list[Any]) -> set[tuple[Any, int]]:
+    """(length, divisor) for each loop whose counter an index divides, if Inductor may split it."""
+    functions = importlib.import_module("torch.utils._sympy.functions")
+    indices = [index for node in nodes for index in node._body.indexing_exprs.values()]
+    if any(node.is_reduction() for node in nodes):
+        return set()
+    if any(index.has(functions.ModularIndexing) for index in indices):
+        return set()
+    if not any(index.has(functions.FloorDiv) for index in indices):
+        return set()
+    bodies = [node.node.get_default_sizes_body()[1] for node in nodes]
+    return {
+        (body.var_ranges[division.args[0]], int(division.args[1]))
+        for body in bodies
+        for index in body.indexing_exprs.values()
+        for division in index.find(functions.FloorDiv)
+        if division.args[0] in body.iter_vars and division.args[1].is_Integer
+    }
+
+
+def loop_accumulates(node: Any) -> bool:
+    """True if it adds to memory, as a scatter does."""
+    stores = node._body.root_block.graph.find_nodes(op="call_method", target="store")
+    return any("atomic_add" in (*store.args, *store.kwargs.values()) for store in stores)
+
+
+def loop_of(function: Any) -> Any:
+    """The scheduler's node for which `function` generates code; None in a template."""
+    arguments = getattr(getattr(function, "original_fn", function), "args", ())
+    return arguments[0] if arguments and hasattr(arguments[0], "_body") else None
+
+
+def loop_mutates(node: Any) -> bool:
+    return any(output.get_mutations() for part in node.get_nodes() for output in part.get_outputs())
+
+
+def has_local_buffer() -> bool:
+    return bool(getattr(_inductor("virtualized").V.local_buffer_context, "local_buffers", None))
+
+
+def loop_steps(kernels: list[Any], depth: int) -> list[int]:
+    return [int(loop.steps) for kernel in kernels for loop in kernel.loop_nest.loops[:depth]]

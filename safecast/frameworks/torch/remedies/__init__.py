@@ -1,0 +1,1 @@
+"""The remedies. Each module is a stage: the place where rules with its remedies are matched."""

@@ -1,0 +1,101 @@
+"""Remedies on the graph of ATen ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from safecast.frameworks.torch import private
+from safecast.frameworks.torch.aten_graph import base
+from safecast.frameworks.torch.compilation import Compilation
+from safecast.frameworks.torch.fx_view import FxView, example
+from safecast.frameworks.torch.twins import CONCEALED
+
+_CONCEALED = "safecast_concealed"
+_INHERITED = ("stack_trace", "partitioner_tag", "seq_nr", "nn_module_stack")
+
+
+def _is_twin(node: Any) -> bool:
+    return getattr(node.target, "namespace", "") == "safecast"
+
+
+def _twin(compilation: Compilation, node: Any, *, to_kernel: bool) -> Any:
+    options = {name: example(value) for name, value in node.kwargs.items()}
+    return compilation.twin(node.target, example(node.args), options, to_kernel=to_kernel)
+
+
+def fallback(compilation: Compilation, node: Any) -> None:
+    """ATen's kernel computes the op, as it does without torch.compile."""
+    if not _is_twin(node):
+        private.retarget(node, _twin(compilation, node, to_kernel=True))
+
+
+def conceal(compilation: Compilation, node: Any) -> None:
+    """No pass can match the op, and yet it is lowered and fused as ever.
+
+    The partitioner gets to see it, since it would else save the result for the backward pass.
+    """
+    if _is_twin(node):
+        return
+    private.retarget(node, _twin(compilation, node, to_kernel=False))
+
+
+def reveal(module: Any) -> None:
+    nodes = [node for node in module.graph.nodes if node.target in CONCEALED]
+    for node in nodes:
+        private.retarget(node, CONCEALED[node.target])
+        node.meta[_CONCEALED] = node.target
+    if nodes:
+        module.recompile()
+
+
+def conceal_again(compilation: Compilation, module: Any) -> None:
+    nodes = [node for node in module.graph.nodes if node.meta.get(_CONCEALED, "") == node.target]
+    for node in nodes:
+        private.retarget(node, _twin(compilation, node, to_kernel=False))
+    if nodes:
+        module.recompile()
+
+
+def copy_operands(compilation: Compilation, node: Any, operands: Sequence[int] = ()) -> None:
+    """The op reads copies that no pass can remove or put off, made as soon as there is a value."""
+    tensors = FxView(node.graph).operands(node)
+    inputs = node.graph.find_nodes(op="placeholder")
+    for operand in dict.fromkeys(
+        [tensors[n] for n in operands if -len(tensors) <= n < len(tensors)] or tensors
+    ):
+        value = example(operand)
+        clone = compilation.twin(torch.ops.aten.clone.default, [value], {}, to_kernel=True)
+        with node.graph.inserting_after(inputs[-1] if operand in inputs else operand):
+            copy = node.graph.call_function(clone, (operand,))
+        copy.meta.update({key: node.meta[key] for key in _INHERITED if key in node.meta})
+        with value.fake_mode:
+            copy.meta["val"] = value.clone()
+        node.replace_input_with(operand, copy)
+
+
+def restride_base(compilation: Compilation, node: Any) -> None:
+    """`as_strided` counts from the start of the storage, so any view of that will do as well."""
+    operand = node.args[0]
+    if example(operand).dtype == example(base(operand)).dtype:
+        node.update_arg(0, base(operand))
+
+
+def save_random(compilation: Compilation, node: Any) -> None:
+    """The backward pass gets what the forward pass drew, which for dropout is only a seed."""
+    compilation.saves_random = True
+
+
+def random_values(graph: Any) -> list[Any]:
+    """Those of a checkpoint are left out: it draws them again from the same state."""
+    seeded = torch.Tag.nondeterministic_seeded
+    draws = [node for node in graph.nodes if seeded in getattr(node.target, "tags", ())]
+    return [
+        value
+        for draw in draws
+        if "RECOMPUTE" not in str(draw.meta.get("recompute"))
+        for value in ([draw] if torch.is_tensor(example(draw)) else draw.users)
+        if torch.is_tensor(example(value))
+    ]

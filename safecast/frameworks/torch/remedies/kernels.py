@@ -1,0 +1,108 @@
+"""Remedies for eager kernels. Each gets the kernel and the call's arguments by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+Arguments = Mapping[str, Any]
+Kernel = Callable[[Arguments], Any]
+
+
+def _mapped(arguments: Arguments, change: Callable[[Any], Any]) -> Arguments:
+    return {k: change(v) if isinstance(v, torch.Tensor) else v for k, v in arguments.items()}
+
+
+def contiguous_rows(kernel: Kernel, arguments: Arguments) -> Any:
+    """The same values, in the layout that the kernel takes for granted."""
+
+    def packed(tensor: Any) -> Any:
+        return tensor.contiguous() if tensor.dim() == 4 and tensor.stride(-1) != 1 else tensor
+
+    return kernel(_mapped(arguments, packed))
+
+
+def scalar_loop(kernel: Kernel, arguments: Arguments) -> Any:
+    """A kernel takes its vector code only for adjacent elements, and else the C library's."""
+
+    def spread(tensor: Any) -> Any:
+        return tensor.new_empty((*tensor.shape, 2))[..., 0].copy_(tensor)
+
+    like = kernel(arguments)  # for its strides
+    return like.copy_(kernel(_mapped(arguments, spread)))
+
+
+def widen(kernel: Kernel, arguments: Arguments) -> Any:
+    """Computes floats in float64, and rounds the result once."""
+    like = kernel(arguments)  # for its dtype and strides
+    return like.copy_(
+        kernel(_mapped(arguments, lambda x: x.double() if x.is_floating_point() else x))
+    )
+
+
+def subsample_input(kernel: Kernel, arguments: Arguments) -> Any:
+    """A 1x1 kernel reads only every stride-th position, so the weight's gradient is that of a
+    convolution over just those, at stride 1."""
+    input, wanted = arguments["input"], arguments["output_mask"]
+    axes = input.dim() - 2
+    strides = list(arguments["stride"]) * (axes // len(arguments["stride"]))
+    name = "grad_output" if arguments["transposed"] else "input"
+    every = (..., *(slice(None, None, stride) for stride in strides))
+    sampled = arguments[name][every]
+    if arguments["transposed"]:  # output padding may have added positions that no weight reaches
+        sampled = sampled[(..., *(slice(length) for length in input.shape[2:]))]
+    changes = {name: sampled, "stride": [1] * axes, "output_padding": [0] * axes}
+    others = kernel({**arguments, **changes, "output_mask": [False, *wanted[1:]]})
+    if not wanted[0]:
+        return others
+    return kernel({**arguments, "output_mask": [True, False, False]})[0], *others[1:]
+
+
+def count_rows(kernel: Kernel, arguments: Arguments) -> Any:
+    """Sums the gradient unscaled, and then divides each row by how often it was looked up."""
+    gradient = kernel({**arguments, "scale_grad_by_freq": False})
+    counts = torch.bincount(arguments["indices"].flatten(), minlength=len(gradient))
+    return gradient.div_(counts.clamp_(min=1).unsqueeze(1))
+
+
+def positive_scale(kernel: Kernel, arguments: Arguments) -> Any:
+    """Moves the sign of the scale, or its being zero, into the query, which is exact."""
+    scale = arguments["scale"]
+    sign = -1 if scale else 0
+    results = kernel({**arguments, "query": arguments["query"] * sign, "scale": -scale or 1.0})
+    if "grad_out" in arguments:
+        results[0].mul_(sign)
+    return results
+
+
+def _is_strided_1x1(arguments: tuple[Any, ...], options: Arguments) -> bool:
+    return bool(
+        max(arguments[4]) > 1
+        and arguments[10][1]
+        and max(arguments[2].shape[2:]) == 1
+        and not any(arguments[5])
+    )
+
+
+def _has_strided_rows(arguments: tuple[Any, ...], options: Arguments) -> bool:
+    return any(x.stride()[-1:] != (1,) for x in arguments[:5] if isinstance(x, torch.Tensor))
+
+
+def _has_floats(arguments: tuple[Any, ...], options: Arguments) -> bool:
+    return any(x.is_floating_point() for x in arguments if isinstance(x, torch.Tensor))
+
+
+SCREENS: Mapping[str, Callable[[tuple[Any, ...], Arguments], bool]] = {
+    "subsample-input": _is_strided_1x1,
+    "contiguous-rows": _has_strided_rows,
+    "count-rows": lambda arguments, options: bool(arguments[6]),
+    "positive-scale": lambda arguments, options: (
+        (options.get("scale") or 0) <= 0 and options.get("scale") is not None
+    ),
+    "scalar-loop": _has_floats,
+    "widen": _has_floats,
+}
+"""For each remedy, a quick test of the raw call that fails if the remedy could change nothing.
+Such a call is not matched at all."""

@@ -1,0 +1,112 @@
+"""Dynamo's graph: the calls as the user wrote them, before writes in place are made functional."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from safecast.frameworks.torch.calls import flattened, truth
+from safecast.frameworks.torch.fx_view import FxView, example, node_name
+from safecast.table.graph import UNKNOWN, Attribute
+
+_IN_PLACE_OPERATORS = frozenset({
+    "iadd", "iand", "ifloordiv", "ilshift", "imod", "imul", "ior", "ipow", "irshift", "isub",
+    "itruediv", "ixor", "setitem",
+})  # fmt: skip
+
+
+def argument(node: Any, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def _written(node: Any) -> list[Any]:
+    name = node_name(node)
+    is_in_place = name.endswith("_") and name not in ("and_", "or_", "requires_grad_")
+    if is_in_place or name in _IN_PLACE_OPERATORS or node.kwargs.get("inplace"):
+        return flattened(node.args[:1])
+    return flattened([node.kwargs.get("out", ())])
+
+
+def _storage(node: Any) -> Any:
+    value = example(node)
+    has_one = type(value).__name__ == "FakeTensor" and value.layout == torch.strided
+    return value.untyped_storage() if has_one else None
+
+
+class SourceGraph(FxView):
+    def attribute(self, op: Any, name: str) -> Attribute:
+        if name == "written_through":
+            return truth(self._is_written_through(op))
+        if name == "shares_writes":
+            return truth(self._shares_writes(op))
+        if name == "covers_operand":
+            return _covers_operand(op)
+        if name == "training":
+            is_on = argument(
+                op, 2, "training", op.kwargs.get("train", "alpha" not in node_name(op))
+            )
+            return truth(is_on and argument(op, 1, "p") != 0)
+        if name == "rounds_scale":
+            return truth(_rounds_scale(op))
+        return super().attribute(op, name)
+
+    @functools.cached_property
+    def _writes(self) -> list[tuple[Any, Any]]:
+        """Each op that writes in place, and the node that it writes to."""
+        pairs = ((op, target) for op in self.ops for target in _written(op))
+        return [(op, target) for op, target in pairs if isinstance(target, torch.fx.Node)]
+
+    def _is_written_through(self, op: Any) -> bool:
+        """True if something is written to the result, or to a view that is made from it."""
+        storage, views = _storage(op), [op]
+        if storage is None or all(_storage(target) is not storage for _, target in self._writes):
+            return False
+        for view in views:
+            views += [u for u in view.users if _storage(u) is storage and u not in views]
+        return any(target in views for _, target in self._writes)
+
+    def _shares_writes(self, op: Any) -> bool:
+        """True if it would show, were the result a copy of the operand and not the operand."""
+        operand = argument(op, 0, "input")
+        if not isinstance(operand, torch.fx.Node) or (storage := _storage(operand)) is None:
+            return False
+        later = [_storage(target) for writer, target in self._writes if writer > op]
+        if any(written is storage for written in later):
+            return True
+        if not any(written is _storage(op) for written in later):
+            return False
+        holders = [node for node in self.graph.nodes if _storage(node) is storage]
+        return any(n.op == "placeholder" or any(user > op for user in n.users) for n in holders)
+
+
+def _covers_operand(op: Any) -> Attribute:
+    if len(op.args) + len(op.kwargs) != 4 or not example(op.args[0]).dim():
+        return ()
+    names = enumerate(("dimension", "size", "step"), 1)
+    axis, size, step = (example(argument(op, position, name)) for position, name in names)
+    length = example(op.args[0]).shape[axis]
+    if any(type(number) is not int for number in (length, size, step)):
+        return [UNKNOWN]
+    return truth(size == length or (step <= size and (length - size) % step == 0))
+
+
+def _rounds_scale(op: Any) -> bool:
+    """True if a scale that is no whole number leaves an axis at once or twice its length.
+
+    With a dynamic length, the answer becomes one of Dynamo's guards.
+    """
+    is_function = node_name(op) == "interpolate"
+    scales = example(argument(op, 2, "scale_factor") if is_function else op.args[-1])
+    if scales is None or argument(op, 5, "recompute_scale_factor"):
+        return False
+    is_nearest = "nearest" in (argument(op, 3, "mode", "nearest") if is_function else node_name(op))
+    lengths = example(argument(op, 0, "input")).shape[2:]
+    scales = scales if isinstance(scales, list) else [scales] * len(lengths)
+    return any(
+        whole < scale < whole + 1 and bool(length < math.ceil(1 / (float(scale) - whole) - 1e-9))
+        for length, scale in zip(lengths, scales, strict=False)
+        for whole in ((1, 2) if is_nearest else (1,))
+    )

@@ -1,0 +1,185 @@
+"""The words of rules for torch. docs/pytorch.md says what each means."""
+
+from safecast.table import OpSpec, RemedySpec, Vocabulary
+from safecast.table.vocabulary import NUMBERS, TRUTH, AttributeSpec
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+ELEMENTWISE = _words("""
+    abs acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh bitwise_and
+    bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil celu clamp
+    clamp_max clamp_min clone convert_element_type copy copysign cos cosh digamma div elu eq erf
+    erfc erfinv exp exp2 expm1 floor floor_divide fma fmax fmin fmod frac ge gelu gt hardshrink
+    hardsigmoid hardswish hardtanh heaviside hypot i0 isinf isnan ldexp le leaky_relu lerp lgamma
+    log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor logit lt
+    masked_fill maximum minimum mish mul nan_to_num ne neg nextafter pow reciprocal relu remainder
+    round rsqrt rsub sigmoid sign signbit silu sin sinc sinh softplus softshrink special_i1 sqrt
+    sub tan tanh threshold trunc where xlogy
+""")
+VIEWS = _words("""
+    _unsafe_view alias as_strided bitcast detach diagonal expand getitem permute select slice split
+    split_with_sizes squeeze t transpose unbind unfold unsqueeze view view_as_complex view_as_real
+""")
+MOVING = _words("_unsafe_index cat constant_pad_nd embedding flip gather index repeat rev roll")
+SCATTERS = _words("""
+    _unsafe_index_put as_strided_scatter diagonal_scatter index_put scatter scatter_add
+    scatter_reduce select_scatter slice_scatter
+""")
+_RANDOM = _words("""
+    bernoulli exponential multinomial native_dropout normal poisson rand rand_like randint
+    randint_like randn randn_like randperm rrelu_with_noise_functional uniform
+""")
+_FOREACH = tuple(
+    f"_foreach_{name}"
+    for name in _words(
+        "add addcdiv addcmul clamp_max clamp_min copy div maximum minimum mul pow sub"
+    )
+)
+_DROPOUTS = _words("""
+    alpha_dropout dropout dropout1d dropout2d dropout3d feature_alpha_dropout feature_dropout
+""")
+_MATH = _words("""
+    acos acosh asin asinh atan atan2 atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 fmod
+    hypot i0 lgamma log log10 log1p log2 logaddexp remainder rsqrt sigmoid sin sinc sinh special_i1
+    sqrt tan tanh
+""")
+_FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+_CONVOLUTIONS = ("convolution", "transposed_convolution_backward")
+_LOOPS = _words("local_buffer loop_split outer_loop_fusion tile_2d")
+_OTHERS = _words(f"""
+    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _embedding_bag_dense_backward _int_mm
+    _log_softmax _softmax _to_copy _weight_norm_interface adaptive_max_pool2d adaptive_max_pool3d
+    addbmm addmm addmv addr all amax amin aminmax any arange argmax argmin avg_pool2d
+    avg_pool2d_backward avg_pool3d avg_pool3d_backward baddbmm bmm bucketize col2im
+    convolution_backward copy_ cummax cummin cumprod cumsum dot embedding_dense_backward full
+    grid_sampler_2d histc im2col index_add index_copy index_fill index_select interpolate iota item
+    linalg_vector_norm linspace logcumsumexp logsumexp max max_pool2d_with_indices
+    max_pool2d_with_indices_backward max_pool3d_with_indices mean min mm multi_margin_loss
+    multilabel_margin_loss multilabel_margin_loss_forward mv native_batch_norm native_group_norm
+    native_layer_norm nll_loss_forward prod reflection_pad1d reflection_pad2d replication_pad1d
+    replication_pad2d scalar_tensor searchsorted sort std sum topk tril triu upsample_bicubic2d
+    upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d var var_mean
+    xor_sum {_FLASH} {_FLASH}_backward
+""")
+_GROUPS = {
+    "elementwise": ELEMENTWISE,
+    "viewing": VIEWS,
+    "moving": MOVING,
+    "scattering": SCATTERS,
+    "random": _RANDOM,
+    "foreach": _FOREACH,
+    "dropouts": _DROPOUTS,
+}
+OPS = (*(op for group in _GROUPS.values() for op in group), *_OTHERS, *_CONVOLUTIONS, *_LOOPS)
+
+_NUMBER_OR_WORD = AttributeSpec(numbers=True, words=("none", "tensor"))
+ARGUMENTS = {
+    **dict.fromkeys(
+        _words(
+            "alpha beta dim divisor_override exponent groups max min other p scale storage_offset"
+        ),
+        _NUMBER_OR_WORD,
+    ),
+    **dict.fromkeys(
+        _words("accumulate ceil_mode count_include_pad is_causal scale_grad_by_freq transposed"),
+        TRUTH,
+    ),
+    "attn_mask": AttributeSpec(words=("none", "tensor")),
+    "dtype": AttributeSpec(words=None),
+    "rounding_mode": AttributeSpec(words=("floor", "none", "trunc")),
+}
+"""Attributes that are an op's arguments, by their names in its schema."""
+
+_LAYOUT = AttributeSpec(words=_words("channels_last expanded plain strided_rows transposed"))
+_ATTRIBUTES = {
+    **ARGUMENTS,
+    **dict.fromkeys(
+        _words("channels constant dilation kernel magnitude memory_budget padding quotient stride"),
+        NUMBERS,
+    ),
+    **dict.fromkeys(
+        _words("""
+            covers_operand equal_strides escapes last_axis of_temporary_view on_changed_input
+            rounds_scale shares_writes training written_through
+        """),
+        TRUTH,
+    ),
+    **dict.fromkeys(
+        _words("accumulates mutates ragged reduces tiled"),
+        AttributeSpec(words=TRUTH.words, ops=_LOOPS),
+    ),
+    "copy_of": AttributeSpec(words=_words("changed_input other_output returned_input")),
+    "destination": AttributeSpec(
+        words=_words("overwritten temporary unchanged_input written_back"), ops=SCATTERS
+    ),
+    "layout": _LAYOUT,
+    "layouts": _LAYOUT,
+    "literals": AttributeSpec(words=_words("float int negative_zero symbol")),
+    "origin": AttributeSpec(words=None),
+    "rereads": AttributeSpec(words=("copy", "moved"), ops=(*SCATTERS, *_FOREACH, "copy_")),
+    "stores": AttributeSpec(words=("changed_input", "other"), ops=("copy_",)),
+    "swaps": AttributeSpec(words=("last", "middle", "other"), ops=("permute",)),
+}
+
+_REMEDIES = {
+    "conceal": RemedySpec("graph.conceal", "the rewrites that would have matched the op"),
+    "fallback": RemedySpec("graph.fallback", "the op is a call of its own, and is not fused"),
+    "copy-operands": RemedySpec(
+        "graph.copy_operands", "a copy of each", optional={"operands": list[int]}
+    ),
+    "restride-base": RemedySpec(
+        "graph.restride_base", "the whole base is computed", ops=("as_strided",)
+    ),
+    "save-random": RemedySpec("graph.save_random", "memory for seeds or draws", "program", _RANDOM),
+    "keep-whole": RemedySpec(
+        "source.keep_whole", "the ops are not fused", "program", required={"ops": list[str]}
+    ),
+    "decline": RemedySpec("loops.decline", "one loop is written the plain way", ops=_LOOPS),
+    "remove-dropout": RemedySpec(
+        "source.remove_dropout", "nothing", ops=_DROPOUTS, preconditions={"training": "false"}
+    ),
+    "trace-anew": RemedySpec("source.trace_anew", "each process traces the graph", "program"),
+    "inductor-options": RemedySpec(
+        "source.set_options", "what the options cost", "program", required={"options": dict}
+    ),
+    "leave-uncompiled": RemedySpec("source.leave_uncompiled", "the graph runs op by op", "program"),
+    "contiguous-rows": RemedySpec(
+        "kernels.contiguous_rows", "copies of operands", ops=(_FLASH, f"{_FLASH}_backward")
+    ),
+    "count-rows": RemedySpec(
+        "kernels.count_rows", "a pass over the gradient", ops=("_embedding_bag_dense_backward",)
+    ),
+    "positive-scale": RemedySpec(
+        "kernels.positive_scale", "a copy of the query", ops=(_FLASH, f"{_FLASH}_backward")
+    ),
+    "scalar-loop": RemedySpec("kernels.scalar_loop", "a second run, unvectorised", ops=_MATH),
+    "subsample-input": RemedySpec(
+        "kernels.subsample_input", "a copy of part of the input", ops=("convolution_backward",)
+    ),
+    "widen": RemedySpec("kernels.widen", "a second run, in float64", ops=(*_MATH, "histc")),
+    "pad-channels": RemedySpec(
+        "convolution.pad_channels", "copies of both operands", ops=_CONVOLUTIONS
+    ),
+}
+
+VOCABULARY = Vocabulary(
+    ops=dict.fromkeys(OPS, OpSpec()),
+    op_groups=_GROUPS,
+    attrs=_ATTRIBUTES,
+    features=("bf16_fast_math",),
+    remedies=_REMEDIES,
+    probe_required={},
+    probe_optional={
+        "inputs": list[str],
+        **dict.fromkeys(("program", "expect", "holds"), str),
+        **dict.fromkeys(("compiled", "gradient", "corrupts_memory"), bool),
+        "threads": int,
+        "memory_budget": float,
+        "op": frozenset(_CONVOLUTIONS),
+        **dict.fromkeys(("input", "weight"), list[int]),
+        **dict.fromkeys(("stride", "padding", "dilation"), int),
+    },
+)

@@ -1,0 +1,80 @@
+"""Collects the graphs that the hook shows to the matcher while a function runs."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from safecast import table
+from safecast.frameworks import Where, all_frameworks, vocabularies
+from safecast.frameworks.torch import hook, private
+from safecast.frameworks.torch.fx_view import FxView
+from safecast.frameworks.torch.stages import stage_of
+from safecast.frameworks.torch.vocabulary import OPS, VOCABULARY
+from safecast.host import detect
+from safecast.table import Facts, Pattern, Rule
+from safecast.table.graph import GraphView
+from safecast.table.match import Matcher
+
+
+def graphs_seen(function: Callable[[], object]) -> list[GraphView]:
+    watcher = _Watcher()
+    detach = hook.attach(watcher)
+    try:
+        with private.inductor_settings({"fx_graph_cache": False}), private.no_autograd_cache():
+            function()
+    finally:
+        detach()
+    return watcher.graphs
+
+
+class _Watcher:
+    """A guard that applies only the cures without which a probe might end the process."""
+
+    cures = True
+
+    def __init__(self) -> None:
+        self.graphs: list[GraphView] = []
+        shipped = table.load(vocabularies()).of("torch")
+        self._rules = tuple(rule for rule in shipped if stage_of(rule) in ("kernels", "loops"))
+
+    def facts(self) -> Facts:
+        framework = all_frameworks()["torch"]
+        return framework.describe(detect(), framework.installed_version() or "0")
+
+    def active_rules(self, facts: Facts) -> tuple[Rule, ...]:
+        """Two of them match nothing, and only name ops, so that the hook looks at those."""
+        by_remedy = {"fallback": OPS, "widen": VOCABULARY.remedies["widen"].ops}
+        return self._rules + tuple(
+            dataclasses.replace(
+                self._rules[0],
+                id=f"watch-{remedy}",
+                match=(Pattern(frozenset(ops), frozenset({"none"})),),
+                remedy=dataclasses.replace(self._rules[0].remedy, name=remedy, arguments={}),
+            )
+            for remedy, ops in by_remedy.items()
+        )
+
+    def matcher(self, rules: Iterable[Rule]) -> Matcher:
+        return _Noting(rules, self.graphs)
+
+    def fire(self, rule: Rule, *sites: Where | None) -> bool:
+        return True
+
+    def refuse(self, rule: Rule, advice: str, where: Where | None) -> None:
+        raise NotImplementedError(advice)
+
+
+class _Noting(Matcher):
+    def __init__(self, rules: Iterable[Rule], graphs: list[GraphView]) -> None:
+        super().__init__(rules)
+        self._graphs = graphs
+
+    def find(self, graph: GraphView) -> list[tuple[Any, Rule]]:
+        kept = graph
+        if isinstance(graph, FxView):  # passes will change it
+            kept = type(graph)(copy.deepcopy(graph.graph))
+        self._graphs.append(kept)
+        return super().find(graph)
