@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 import safecast
+from safecast.frameworks.jax import hook
 
 
 def interleaved(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, list[float]]:
@@ -56,6 +57,26 @@ def guarded(**settings: Any) -> Iterator[None]:
 def compiled(function: Callable[..., Any], arguments: Any, options: Any = None) -> Any:
     """A fresh compile, whatever JAX has cached."""
     return jax.jit(lambda *a: function(*a)).lower(*arguments).compile(options)
+
+
+def guard_share(function: Any, arguments: Any, runs: int) -> tuple[float, float]:
+    """The CPU seconds of the guard within a compile, and of that whole compile."""
+    original, in_guard, totals = hook._Shield._cure, [], []
+
+    def timed(*args: Any) -> Any:
+        start = time.process_time()
+        result = original(*args)
+        in_guard.append(time.process_time() - start)
+        return result
+
+    hook._Shield._cure = timed
+    for _ in range(runs):
+        lowered = jax.jit(lambda *a: function(*a)).lower(*arguments)
+        start = time.process_time()
+        lowered.compile()
+        totals.append(time.process_time() - start)
+    hook._Shield._cure = original
+    return statistics.median(in_guard), statistics.median(totals)
 
 
 def fired() -> list[str]:

@@ -24,10 +24,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import safecast
-from benchmarks.measuring import compiled, guarded, interleaved, ratio, transformer
+from benchmarks.measuring import compiled, guard_share, guarded, interleaved, ratio, transformer
 from safecast import table
 from safecast.frameworks import vocabularies
-from safecast.frameworks.jax import hook
+from safecast.frameworks.jax.ir.graph import Graph
 from safecast.frameworks.jax.ir.ops import all_ops
 from safecast.frameworks.jax.remedies.rewrite import rewrite
 from safecast.guard.children import STARTUP_FOLDER
@@ -65,25 +65,6 @@ def start_up() -> None:
     print(f"a child with no framework     {extra * 1e3:+.2f} ms")
 
 
-def guard_and_compile_seconds(function: Any, arguments: Any, runs: int) -> tuple[float, float]:
-    original, in_guard, totals = hook._Shield._cure, [], []
-
-    def timed(*args: Any) -> Any:
-        start = time.perf_counter()
-        result = original(*args)
-        in_guard.append(time.perf_counter() - start)
-        return result
-
-    hook._Shield._cure = timed
-    for _ in range(runs):
-        lowered = jax.jit(lambda *a: function(*a)).lower(*arguments)
-        start = time.perf_counter()
-        lowered.compile()
-        totals.append(time.perf_counter() - start)
-    hook._Shield._cure = original
-    return statistics.median(in_guard), statistics.median(totals)
-
-
 def many_rules(count: int) -> str:
     """Active rules on common ops, which differ in dtype and size and match nothing here."""
     ops = ("add", "multiply", "convert", "reduce", "dot_general", "reshape", "select", "compare")
@@ -114,9 +95,9 @@ def compiles() -> None:
         path.write_text(many_rules(1000))
         for name, program in programs.items():
             with guarded():
-                own, total = guard_and_compile_seconds(*program)
+                own, total = guard_share(*program)
             with guarded(rules=path):
-                longer, _ = guard_and_compile_seconds(*program)
+                longer, _ = guard_share(*program)
             print(
                 f"compile, {name:21} {total / (total - own):.4f}x ({own * 1e3:.2f} of "
                 f"{total * 1e3:.0f} ms); 1,000 more rules: {longer / own:.2f}x that overhead"
@@ -139,7 +120,7 @@ def scaling() -> None:
     matcher = Matcher(rule for rule in rules if rule.id.startswith(("nan-", "nested-", "ynn-8")))
 
     def cure(module: Any) -> None:
-        rewrite(module, matcher, [rule for _, rule in matcher.find(module)])
+        rewrite(module, matcher, [rule for _, rule in matcher.find(Graph(module))])
 
     def chain(x: Any, steps: int) -> Any:
         for _ in range(steps):

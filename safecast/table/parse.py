@@ -22,6 +22,7 @@ FORMAT = 1
 MAX_PATTERN_DEPTH = 8
 ID_SYNTAX = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
 REQUIRED_RULE_KEYS = ("id", "symptom", "evidence", "when", "match", "remedy", "probe")
+COMMON_PROBE_KEYS = {"fails_on": str}
 _RULE_KEYS = (*REQUIRED_RULE_KEYS, "tier", "note", "links")
 _CONDITION_KEYS = ("versions", "arch", "os", "features", "lacks", "virtual")
 
@@ -190,4 +191,7 @@ class _RuleParser:
         return Remedy(name, arguments, needs)
 
     def _probe(self, entry: Any) -> Mapping[str, Any]:
-        return typed_table(entry, self._vocabulary.probe_required, self._vocabulary.probe_optional)
+        optional = {**self._vocabulary.probe_optional, **COMMON_PROBE_KEYS}
+        probe = typed_table(entry, self._vocabulary.probe_required, optional)
+        _read(probe, "fails_on", Range.of_versions, None)
+        return probe

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args, get_origin
 
-from safecast.table.parse import FORMAT, ID_SYNTAX, REQUIRED_RULE_KEYS
+from safecast.table.parse import COMMON_PROBE_KEYS, FORMAT, ID_SYNTAX, REQUIRED_RULE_KEYS
 from safecast.table.vocabulary import ARCHITECTURES, DTYPES, EVIDENCE, SYSTEMS, TIERS, Vocabulary
 
 Schema = dict[str, Any]
@@ -61,7 +61,9 @@ def _rule(framework: str, vocabulary: Vocabulary) -> Schema:
         )
         for name, spec in remedies
     ]
-    probe_keys = _kinds({**vocabulary.probe_required, **vocabulary.probe_optional})
+    probe_keys = _kinds(
+        {**vocabulary.probe_required, **vocabulary.probe_optional, **COMMON_PROBE_KEYS}
+    )
     keys = {
         "id": {"type": "string", "pattern": f"^{ID_SYNTAX}$"},
         "symptom": _TEXT,

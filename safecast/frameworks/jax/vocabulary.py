@@ -134,8 +134,9 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     **_numbers_of("constant", "magnitude value"),
     **_numbers_of("while", "counter_step"),
     **_truths_of("dynamic_update_slice scatter", "overwrites_its_source"),
+    **_truths_of("divide multiply", "by_power_of_two"),
     **_truths_of("pad", "pads_unit_axis"),
-    **_truths_of("", "dead foldable holds_open_loop partitioned same_operands straight"),
+    **_truths_of("", "dead foldable holds_loop holds_open_loop partitioned same_operands straight"),
     "divisor": AttributeSpec(numbers=True, words=["unknown"]),
     "inside": AttributeSpec(
         words=(*CONTROL_FLOW, *_words(_WITH_BODY), *tagged("structure")),
@@ -179,6 +180,7 @@ _REMEDIES = {
     "crop-before-convolving": _for(
         "convolution", "indexing.crop_before_convolving", "a copy of the input"
     ),
+    "crop-by-slice": _for("pad", "indexing.crop_by_slice", "nothing"),
     "disable-passes": RemedySpec(
         "program.disable_passes",
         "what the passes would save",
@@ -190,12 +192,18 @@ _REMEDIES = {
         "barriers.disguise_operands", "a select, and the simplification", **_ON_OPERANDS
     ),
     "disguise-reducer": _for(
-        "reduce reduce_window", "barriers.disguise_reducer", "the library's kernel"
+        "reduce reduce_window", "reductions.disguise_reducer", "the library's kernel"
     ),
+    "fold-by-loop": _for("reduce reduce_window scatter", "loops.fold_by_loop", "a turn an element"),
     "isolate": RemedySpec("barriers.isolate", "the library's fusion"),
+    "keep-infinity": _for("abs", "functions.keep_infinity", "a few instructions"),
     "keep-nan": _for(
         "clamp maximum minimum reduce reduce_window", "nans.keep_nan", "a select or a second pass"
     ),
+    "keep-nan-by-order": _for(
+        "maximum minimum", "nans.keep_nan_by_order", "nothing beside a constant, else a select"
+    ),
+    "log1p-by-log": _for("log_plus_one", "functions.log1p_by_log", "a second logarithm"),
     "next-after-by-bits": _for(
         "next_after", "small_floats.next_after_by_bits", "a few instructions"
     ),
@@ -207,6 +215,8 @@ _REMEDIES = {
     ),
     "remove-dead-loop": _for("while", "control_flow.remove_dead_loop", "nothing", dead="true"),
     "result-barrier": RemedySpec("barriers.result_barrier", "the simplification"),
+    "round-result": RemedySpec("barriers.round_result", "a select"),
+    "scatter-at-once": _for("select_and_scatter", "indexing.scatter_at_once", "nothing"),
     "unsigned-underflow": RemedySpec(
         "small_floats.unsigned_underflow", "a few instructions", ops=_RETYPABLE
     ),

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.ir.dtypes import bits, is_complex, is_float, mlir_text, type_of
+from safecast.frameworks.jax.ir.graph import Graph
 from safecast.frameworks.jax.ir.ops import CURED_BY, cured_by, name_of
 from safecast.table import TensorType
 
@@ -26,8 +27,8 @@ def integer_array(numbers: Iterable[int]) -> Any:
 class Site:
     """A matched op, and the place where its remedy builds: before it, unless told otherwise."""
 
-    def __init__(self, op: Any, rule_id: str) -> None:
-        self.op = op
+    def __init__(self, graph: Graph, op: Any, rule_id: str) -> None:
+        self.graph, self.op = graph, op
         self.name = name_of(op)
         self._mark = ir.StringAttr.get(" ".join([*cured_by(op), rule_id]))
         self._before = op
@@ -190,6 +191,15 @@ class Tensor:
             return self
         result, mapping = TensorType(self.dtype, shape), integer_array(dimensions)
         return self.site.create("broadcast_in_dim", result, self, broadcast_dimensions=mapping)
+
+    def reshape(self, shape: tuple[int, ...]) -> Tensor:
+        if shape == self.shape:
+            return self
+        return self.site.create("reshape", TensorType(self.dtype, shape), self)
+
+    def transpose(self, order: Sequence[int]) -> Tensor:
+        result = TensorType(self.dtype, tuple(self.shape[axis] for axis in order))
+        return self.site.create("transpose", result, self, permutation=integer_array(order))
 
     def barrier(self) -> Tensor:
         op = self.site.create_op("optimization_barrier", [self.value.type], [self.value])

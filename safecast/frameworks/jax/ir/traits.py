@@ -76,6 +76,13 @@ def _divisor(graph: Graph, op: Any) -> Attribute:
     return ("unknown" if value is None or math.isnan(value) else value,)
 
 
+def _is_by_power_of_two(graph: Graph, op: Any) -> bool:
+    """Such a product or quotient does not round."""
+    factors = {"divide": slice(1, 2), "multiply": slice(2)}.get(name_of(op), slice(0))
+    numbers = (graph.constant(value) for value in list(op.operands)[factors])
+    return any(number and abs(math.frexp(number)[0]) == 0.5 for number in numbers)
+
+
 def _same_operands(graph: Graph, op: Any) -> bool:
     """True for one value, and for two that XLA may merge."""
     operands = list(op.operands)
@@ -127,10 +134,12 @@ def _pads_unit_axis(graph: Graph, op: Any) -> bool:
 
 
 _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
+    "by_power_of_two": _is_by_power_of_two,
     "counter_step": _counter_step,
     "dead": _is_dead,
     "divisor": _divisor,
     "foldable": _is_foldable,
+    "holds_loop": lambda graph, op: any(name_of(inner) == "while" for inner in graph.held(op)),
     "holds_open_loop": _holds_open_loop,
     "inside": lambda graph, op: list(graph.enclosing(op)),
     "magnitude": _magnitude,

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.ir.builder import Site, Tensor
-from safecast.frameworks.jax.ir.dtypes import is_complex, is_float
-from safecast.frameworks.jax.ir.ops import body_ops, name_of
+from safecast.frameworks.jax.ir.dtypes import is_float
 from safecast.table import TensorType
-
-_PLAIN_REDUCERS = ("add", "and", "maximum", "minimum", "multiply", "or")
 
 
 def operand_barrier(site: Site, operands: Sequence[int] | None = None) -> None:
@@ -40,21 +38,9 @@ def isolate(site: Site) -> None:
     site.map_results(lambda _, result: _disguise(result))
 
 
-def disguise_reducer(site: Site) -> None:
-    """Keeps a reduction in XLA's own loop, as a library takes only a reducer of one op."""
-    *computing, _ = body_ops(site.op.regions[0])
-    if len(computing) != 1 or name_of(computing[0]) not in _PLAIN_REDUCERS:
-        return
-    (op,) = computing
-    left, right = (Tensor(site, operand) for operand in op.operands)
-    site.build_before(op)
-    if is_float(left.dtype):
-        # Rounds to float64, which changes nothing and takes no instruction.
-        widths = {"exponent_bits": 11, "mantissa_bits": 52}
-        attrs = {name: ir.Attribute.parse(f"{n} : i32") for name, n in widths.items()}
-        op.operands[0] = site.create("reduce_precision", left.type, left, **attrs).value
-    elif not is_complex(left.dtype):
-        op.operands[0] = left.unless(left.compare("EQ", right), right).value
+def round_result(site: Site) -> None:
+    """LLVM cannot merge a product into a later addition across a select, so it is rounded."""
+    site.map_results(lambda _, x: x.unless(x.is_nan(), math.nan) if is_float(x.dtype) else x)
 
 
 def _wrap_operands(

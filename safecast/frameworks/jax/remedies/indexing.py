@@ -10,7 +10,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from safecast.frameworks.jax.ir.builder import Site, Tensor, integer_array
 from safecast.frameworks.jax.ir.dtypes import bits, integer_range
-from safecast.frameworks.jax.ir.ops import integers
+from safecast.frameworks.jax.ir.ops import body_ops, integers
 from safecast.frameworks.jax.remedies.barriers import fence
 from safecast.table import TensorType
 
@@ -72,15 +72,54 @@ def crop_before_convolving(site: Site) -> None:
 
 def pad_before_window(site: Site) -> None:
     """Exact: padding and base dilation are by definition a pad with the initial value."""
+    rank = len(site.operands[0].shape)
+    for position, array in enumerate(padded_operands(site)):
+        site.set_operand(position, fence(array))
+    site.op.attributes["padding"] = ir.DenseElementsAttr.get(np.zeros((rank, 2), np.int64))
+    site.op.attributes["base_dilations"] = integer_array([1] * rank)
+
+
+def padded_operands(site: Site) -> list[Tensor]:
+    """The arrays of a `reduce_window`, as its windows see them."""
     operands = site.operands
     count, rank = len(operands) // 2, len(operands[0].shape)
     edges = np.reshape(integers(site.op, "padding", [0, 0] * rank), (-1, 2))
     gaps = np.array(integers(site.op, "base_dilations", [1] * rank)) - 1
     config = np.column_stack([edges, gaps]).tolist()
-    for position, array in enumerate(operands[:count]):
-        site.set_operand(position, fence(_pad(array, operands[count + position], config)))
-    site.op.attributes["padding"] = ir.DenseElementsAttr.get(np.zeros((rank, 2), np.int64))
-    site.op.attributes["base_dilations"] = integer_array([1] * rank)
+    return [_pad(x, operands[count + n], config) for n, x in enumerate(operands[:count])]
+
+
+def crop_by_slice(site: Site) -> None:
+    """Exact: a pad's negative edges are by definition a slice of what its other edges give."""
+    x, filler = site.operands
+    names = ("edge_padding_low", "edge_padding_high", "interior_padding")
+    config = list(zip(*(integers(site.op, name) for name in names), strict=True))
+    grown = [(max(low, 0), max(high, 0), gap) for low, high, gap in config]
+    x = _pad(x, filler, grown) if np.any(grown) else x
+    if not site.result_type.size:
+        return
+    starts = [max(-low, 0) for low, _, _ in config]
+    bounds = {
+        "start_indices": starts,
+        "limit_indices": np.add(starts, site.result_type.shape).tolist(),
+        "strides": [1] * len(starts),
+    }
+    attrs = {name: integer_array(numbers) for name, numbers in bounds.items()}
+    site.replace(site.create("slice", site.result_type, x, **attrs))
+
+
+def scatter_at_once(site: Site) -> None:
+    """Exact: a scalar has one window, which selects it, so the scatter function runs once."""
+    if site.result_type.shape:
+        return
+    _, source, start = site.operands
+    region = site.op.regions[1]
+    for argument, given in zip(region.blocks[0].arguments, (start, source), strict=True):
+        argument.replace_all_uses_with(given.value)
+    *computing, returning = body_ops(region)
+    for op in computing:
+        op.move_before(site.op)
+    site.replace(Tensor(site, returning.operands[0]))
 
 
 def _pad(x: Tensor, filler: Tensor, config: Sequence[Sequence[int]]) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 
@@ -11,12 +12,18 @@ from jaxlib.mlir import ir
 from safecast.frameworks.jax.ir.builder import Site, Tensor
 from safecast.frameworks.jax.ir.dtypes import is_float
 from safecast.frameworks.jax.ir.ops import attributes_of, body_ops, integers, name_of
-from safecast.frameworks.jax.remedies.barriers import disguise_reducer
+from safecast.frameworks.jax.remedies.reductions import (
+    FEW_ELEMENTS,
+    disguise_reducer,
+    is_worth_one_loop,
+    plain_reducer,
+    reduce_in_one_loop,
+    runs_across_rows,
+)
 from safecast.frameworks.jax.remedies.widening import widen
 from safecast.table import TensorType
 
 _CHOOSING = ("clamp", "maximum", "minimum")
-_FEW_ELEMENTS = 16
 
 
 def keep_nan(site: Site) -> None:
@@ -28,11 +35,30 @@ def keep_nan(site: Site) -> None:
         shape = site.result_type.shape  # a clamp's limits may be scalars
         nans = (operand.is_nan().broadcast(shape, ()) for operand in site.operands)
         _put_nan(site, functools.reduce(operator.or_, nans))
+    elif (
+        site.name == "reduce" and plain_reducer(site.op) and is_worth_one_loop(site.graph, site.op)
+    ):
+        reduce_in_one_loop(site)
     elif _is_fast_in_a_plain_loop(site):
         widen(site)  # else the loop would round to a narrow dtype at each step
         disguise_reducer(site)
     else:
         _put_nan(site, _sum_of_magnitudes(site).is_nan())
+
+
+def keep_nan_by_order(site: Site) -> None:
+    """For x86, whose maximum and minimum give their second operand if either is NaN.
+
+    So a constant goes first, behind a barrier that keeps it there, and the op stays in its fusion.
+    """
+    for number, variable in itertools.permutations(site.operands):
+        value = site.graph.constant(number.value)
+        if value is not None and not math.isnan(value):
+            hidden = site.full(TensorType(number.dtype, ()), value).barrier()
+            site.set_operand(0, hidden.broadcast(number.shape, ()))
+            site.set_operand(1, variable)
+            return
+    keep_nan(site)
 
 
 def _put_nan(site: Site, where: Tensor) -> None:
@@ -42,10 +68,13 @@ def _put_nan(site: Site, where: Tensor) -> None:
 def _is_fast_in_a_plain_loop(site: Site) -> bool:
     """XLA's own loop beats a second reduction if it is short, or vectorised across the results."""
     if site.name == "reduce_window":
-        return math.prod(integers(site.op, "window_dimensions")) <= _FEW_ELEMENTS
+        return math.prod(integers(site.op, "window_dimensions")) <= FEW_ELEMENTS
     shape, axes = site.operands[0].shape, integers(site.op, "dimensions")
-    side_by_side = math.prod(shape[max(axes, default=-1) + 1 :])
-    return math.prod(shape[axis] for axis in axes) <= _FEW_ELEMENTS or side_by_side > _FEW_ELEMENTS
+    if site.graph.is_partitioned:
+        return False
+    return math.prod(shape[axis] for axis in axes) <= FEW_ELEMENTS or runs_across_rows(
+        site.op, shape
+    )
 
 
 def _sum_of_magnitudes(site: Site) -> Tensor:
