@@ -14,7 +14,7 @@ from safecast.frameworks import all_frameworks
 from safecast.guard.decide import current_facts, load_table
 from safecast.guard.settings import Settings
 from safecast.sandbox import CallFailed, Raised, Sandbox
-from safecast.table import Facts, Rule
+from safecast.table import Facts, Range, Rule, parse_version
 from safecast.table.load import SHIPPED
 from safecast.table.measurements import Measurement
 
@@ -95,9 +95,12 @@ class Prober(contextlib.ExitStack):
     def _run(self, rule: Rule, probe: Mapping[str, Any], settings: Settings | None) -> Run:
         sandbox = self._sandbox(rule.framework, guarded=settings is not None)
         try:
-            sandbox.call(_start, rule.framework, timeout=_START_TIMEOUT)
+            facts = sandbox.call(_start, rule.framework, timeout=_START_TIMEOUT)
         except CallFailed as failure:
             return Run("failed", f"cannot start {rule.framework}: {_first_line(failure)}")
+        masked = probe.get("masked_on")
+        if masked and Range.of_versions(masked).holds(parse_version(facts.version)):
+            return Run("inexpressible", "on this release, another fault hides what the probe shows")
         try:
             run: Run = sandbox.call(_run, rule.framework, probe, settings, timeout=self._timeout)
         except Raised as error:
@@ -107,6 +110,8 @@ class Prober(contextlib.ExitStack):
             return Run("failed", _first_line(error))
         except CallFailed as failure:
             return Run("wrong", _first_line(failure))
+        if settings is None and probe.get("corrupts_memory"):
+            sandbox.close()  # else a later probe might die of it
         return run
 
 

@@ -48,7 +48,7 @@ def load_table(settings: Settings) -> Table:
     loaded = table.load(vocabularies(), settings.rules, shipped=not settings.ignore_table)
     # Without the table, switches that name its rules have nothing to act on, and do no harm.
     for switch, ids in (("DISABLE", settings.disable), ("FORCE", settings.force)):
-        if (strays := ids - loaded.rules.keys()) and not settings.ignore_table:
+        if ids and not settings.ignore_table and (strays := ids - loaded.rules.keys()):
             problem = unknown("rule", min(strays), loaded.rules)
             raise SafecastError(f"SAFECAST_{switch} or {switch.lower()}=: {problem}")
     return loaded

@@ -33,27 +33,43 @@ SHIPPED = _PACKAGE / "rules" if (_PACKAGE / "rules").is_dir() else _PACKAGE.pare
 
 @dataclass(frozen=True)
 class Table:
-    version: str
-    rules: Mapping[str, Rule]
+    """A framework's shipped rules are read when first asked for, so no program pays for others."""
+
+    _vocabularies: Mapping[str, Vocabulary]
+    _users: Mapping[str, Rule]
+    _has_shipped: bool
+
+    @property
+    def version(self) -> str:
+        return str(json.loads((SHIPPED / "table.json").read_bytes())["version"])
+
+    @functools.cached_property
+    def rules(self) -> Mapping[str, Rule]:
+        return self._merged(self._vocabularies)
 
     def of(self, framework: str) -> list[Rule]:
-        return [rule for rule in self.rules.values() if rule.framework == framework]
+        return [rule for rule in self._merged([framework]).values() if rule.framework == framework]
+
+    def _merged(self, frameworks: Iterable[str]) -> dict[str, Rule]:
+        names = frameworks if self._has_shipped else ()
+        shipped = (rule for name in names for rule in _shipped(name, self._vocabularies[name]))
+        return {**{rule.id: rule for rule in shipped}, **self._users}
 
 
 def load(
     vocabularies: Mapping[str, Vocabulary], paths: Iterable[str] = (), *, shipped: bool = True
 ) -> Table:
     """The shipped rules, overridden by id by each of `paths` in turn."""
-    rules = dict(_shipped(*vocabularies.items())) if shipped else {}
+    users: dict[str, Rule] = {}
     for path in paths:
-        rules.update(_read_path(Path(path), vocabularies))
-    about = json.loads((SHIPPED / "table.json").read_bytes())
-    return Table(about["version"], rules)
+        users.update(_read_path(Path(path), vocabularies))
+    return Table(vocabularies, users, shipped)
 
 
 @functools.cache
-def _shipped(*vocabularies: tuple[str, Vocabulary]) -> Mapping[str, Rule]:
-    return _read_path(SHIPPED, dict(vocabularies))
+def _shipped(framework: str, vocabulary: Vocabulary) -> list[Rule]:
+    files = sorted(SHIPPED.glob(f"{framework}_*.toml"))
+    return [rule for file in files for rule in read_file(file, {framework: vocabulary})]
 
 
 def _read_path(path: Path, vocabularies: Mapping[str, Vocabulary]) -> dict[str, Rule]:

@@ -22,7 +22,7 @@ FORMAT = 1
 MAX_PATTERN_DEPTH = 8
 ID_SYNTAX = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
 REQUIRED_RULE_KEYS = ("id", "symptom", "evidence", "when", "match", "remedy", "probe")
-COMMON_PROBE_KEYS = {"fails_on": str}
+COMMON_PROBE_KEYS = {"fails_on": str, "masked_on": str, "corrupts_memory": bool}
 _RULE_KEYS = (*REQUIRED_RULE_KEYS, "tier", "note", "links")
 _CONDITION_KEYS = ("versions", "arch", "os", "features", "lacks", "virtual")
 
@@ -193,5 +193,6 @@ class _RuleParser:
     def _probe(self, entry: Any) -> Mapping[str, Any]:
         optional = {**self._vocabulary.probe_optional, **COMMON_PROBE_KEYS}
         probe = typed_table(entry, self._vocabulary.probe_required, optional)
-        _read(probe, "fails_on", Range.of_versions, None)
+        for key in ("fails_on", "masked_on"):
+            _read(probe, key, Range.of_versions, None)
         return probe

@@ -151,7 +151,17 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
 
 # The passes of XLA:CPU that a rule may have reason to turn off.
 _PASSES = _words("""
-    algsimp
+    algsimp batch-dot-simplification batched_gather_scatter_normalizer call-inliner
+    cholesky_expander comparison-expander constant_folding copy-insertion cpu-all-reduce-combiner
+    cpu-parallel-task-assigner cse cse_barrier_expander dce dot-library-rewriter dot_decomposer
+    flatten-call-graph fusion fusion-wrapper gather_expander gemv-rewriter layout-assignment
+    literal-canonicalizer post_scatter_expansion_simplification reduce-decomposer
+    reshape-decomposer reshape-mover scatter_expander scatter_simplifier
+    select_and_scatter_expander shape-canonicalizer simplification
+    simplification_after_layout_assignment simplify-conditional simplify-sorts
+    simplify-while-loops small-while-loop-hoisting sub-byte-size-setter transpose-folding
+    tree_reduction_rewriter tuple-simplifier while-loop-constant-sinking
+    while-loop-trip-count-annotator
 """)
 _RETYPABLE = frozenset((*ELEMENTWISE, *MOVEMENT, *ACCUMULATING, "iota", "sort", "top_k"))
 _ON_OPERANDS: dict[str, Any] = {"optional": {"operands": list[int]}}

@@ -15,9 +15,7 @@ from safecast.frameworks.jax.ir.ops import attributes_of, body_ops, integers, na
 from safecast.frameworks.jax.remedies.reductions import (
     FEW_ELEMENTS,
     disguise_reducer,
-    is_worth_one_loop,
-    plain_reducer,
-    reduce_in_one_loop,
+    keep_fused,
     runs_across_rows,
 )
 from safecast.frameworks.jax.remedies.widening import widen
@@ -35,10 +33,8 @@ def keep_nan(site: Site) -> None:
         shape = site.result_type.shape  # a clamp's limits may be scalars
         nans = (operand.is_nan().broadcast(shape, ()) for operand in site.operands)
         _put_nan(site, functools.reduce(operator.or_, nans))
-    elif (
-        site.name == "reduce" and plain_reducer(site.op) and is_worth_one_loop(site.graph, site.op)
-    ):
-        reduce_in_one_loop(site)
+    elif keep_fused(site):
+        return
     elif _is_fast_in_a_plain_loop(site):
         widen(site)  # else the loop would round to a narrow dtype at each step
         disguise_reducer(site)

@@ -7,6 +7,7 @@ memory. XLA leaves a reduction of two arrays whole, and fuses the ops before it.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -52,28 +53,54 @@ def disguise_reducer(site: Site) -> None:
 
 
 def reduce_in_one_loop(site: Site) -> None:
-    """Reduces an array of false alongside. A float sum runs in float64, since it has no tree."""
-    reducer, (x, start) = name_of(plain_reducer(site.op)), site.operands
-    dtype, shape = site.result_type
-    inner = dtype
-    if is_float(dtype):
-        inner = "float64" if reducer in ("add", "multiply") or bits(dtype) == 64 else "float32"
+    """Replaces the op. A float sum runs in float64, since it has no tree to keep it accurate."""
     _lay_along_the_loop(site)
-    flags, no = (site.full(TensorType("bool", s), 0) for s in (x.shape, ()))
-    operands = [t.value for t in (x.convert(inner), flags, start.convert(inner), no)]
-    results = [mlir_type(TensorType(each, shape)) for each in (inner, "bool")]
-    axes = site.op.attributes["dimensions"]
-    op = site.create_op("reduce", results, operands, regions=1, dimensions=axes)
+    x, is_rounding = site.operands[0], _is_rounding(site)
+    wide = x.convert("float64") if is_rounding else x
+    site.replace(_fused(site, wide, integers(site.op, "dimensions")).convert(x.dtype))
+
+
+def keep_fused(site: Site) -> bool:
+    """True if it replaced the op. Else that is left with little to do, or with all as before."""
+    if not is_worth_fusing(site.graph, site.op):
+        return False
+    x, axis = site.operands[0], max(integers(site.op, "dimensions"))
+    is_strided = runs_across_rows(site.op, x.shape) and not all(
+        _is_expanded(site.graph, leaf) for leaf in cone(site.graph, x.value)[1]
+    )
+    # Short runs are unrolled, so that the loop goes along the rows. They also round little.
+    runs = range(FEW_ELEMENTS, 3, -1) if is_strided else range(1024, 127, -1)
+    run = next((n for n in runs if x.shape[axis] % n == 0), None)
+    if run and (is_strided or _is_rounding(site)):
+        _lay_along_the_loop(site)
+        shape = (*x.shape[:axis], x.shape[axis] // run, run, *x.shape[axis + 1 :])
+        site.set_operand(0, _fused(site, x.reshape(shape), [axis + 1]))
+    elif not is_strided:
+        reduce_in_one_loop(site)
+        return True
+    return False
+
+
+def _is_rounding(site: Site) -> bool:
+    reducer = name_of(plain_reducer(site.op))
+    return is_float(site.result_type.dtype) and reducer in ("add", "multiply")
+
+
+def _fused(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The site's reduction of `x`, with an array of false reduced alongside."""
+    reducer = name_of(plain_reducer(site.op))
+    inner = "float32" if is_float(x.dtype) and bits(x.dtype) < 32 else x.dtype
+    flags, no = (site.full(TensorType("bool", shape), 0) for shape in (x.shape, ()))
+    operands = [t.value for t in (x.convert(inner), flags, site.operands[1].convert(inner), no)]
+    shape = tuple(n for axis, n in enumerate(x.shape) if axis not in axes)
+    results = [mlir_type(TensorType(dtype, shape)) for dtype in (inner, "bool")]
+    op = site.create_op("reduce", results, operands, regions=1, dimensions=integer_array(axes))
     block = ir.Block.create_at_start(op.regions[0], [value.type for value in operands[2:]] * 2)
     with site.building_in(block):
         a, a_flag, b, b_flag = (Tensor(site, argument) for argument in block.arguments)
         site.create_op("return", [], [a.apply(reducer, b).value, (a_flag | b_flag).value])
     total, never = (Tensor(site, result) for result in op.results)
-    site.replace(total.unless(never, 0).convert(dtype))  # XLA drops a result that nothing uses
-
-
-def is_split(op: Any, shape: tuple[int, ...]) -> bool:
-    return any(shape[axis] > _LONGEST_UNSPLIT_AXIS for axis in integers(op, "dimensions"))
+    return total.unless(never, 0).convert(x.dtype)  # XLA drops a result that nothing uses
 
 
 def runs_across_rows(op: Any, shape: tuple[int, ...]) -> bool:
@@ -81,13 +108,18 @@ def runs_across_rows(op: Any, shape: tuple[int, ...]) -> bool:
     return math.prod(shape[max(integers(op, "dimensions"), default=-1) + 1 :]) > FEW_ELEMENTS
 
 
-def is_worth_one_loop(graph: Graph, op: Any) -> bool:
-    """True if its operand need never be in memory, and one loop reads its inputs at speed."""
-    (x, _), shape = op.operands, graph.type_of(op.operands[0]).shape
-    ops, leaves = cone(graph, x)
-    if not ops or not is_split(op, shape) or sum(1 for _ in x.uses) > 1:
+def is_worth_fusing(graph: Graph, op: Any) -> bool:
+    """True for a plain reduction that XLA would split, of a value that need never be in memory."""
+    if name_of(op) != "reduce" or len(op.results) > 1 or not plain_reducer(op):
         return False
-    return not runs_across_rows(op, shape) or all(_is_expanded(graph, leaf) for leaf in leaves)
+    x = op.operands[0]
+    dtype, shape = graph.type_of(x)
+    return (
+        not is_complex(dtype)
+        and any(shape[axis] > _LONGEST_UNSPLIT_AXIS for axis in integers(op, "dimensions"))
+        and sum(1 for _ in x.uses) == 1
+        and bool(cone(graph, x)[0])
+    )
 
 
 def cone(graph: Graph, value: Any) -> tuple[list[Any], list[Any]]:

@@ -10,14 +10,12 @@ from jaxlib.mlir import ir
 
 from safecast.frameworks import all_frameworks
 from safecast.frameworks.jax.ir.builder import Site
-from safecast.frameworks.jax.ir.dtypes import is_complex
 from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
 from safecast.frameworks.jax.ir.ops import attributes_of, cured_by
 from safecast.frameworks.jax.remedies.reductions import (
     cone,
-    is_worth_one_loop,
-    plain_reducer,
-    reduce_in_one_loop,
+    is_worth_fusing,
+    keep_fused,
 )
 from safecast.frameworks.jax.vocabulary import VOCABULARY
 from safecast.table import Rule, parse_version
@@ -68,16 +66,13 @@ def _keep_reductions_fused(module: Any, rules: Iterable[Rule]) -> None:
     ids = {rule.id for rule in rules if rule.remedy.name in _LEAVING_YNNPACK}
     graph, sites = Graph(module), []
     for op in graph.ops if ids else ():
-        if graph.name(op) != "reduce" or len(op.results) > 1 or not plain_reducer(op):
-            continue
-        x = graph.type_of(op.operands[0])
-        if x.size < _LEAST_ELEMENTS or is_complex(x.dtype) or not is_worth_one_loop(graph, op):
+        if not is_worth_fusing(graph, op) or graph.type_of(op.operands[0]).size < _LEAST_ELEMENTS:
             continue
         cuts = (each for each in cone(graph, op.operands[0])[0] if graph.name(each) in _CUTTING)
         if marks := [mark for each in cuts for mark in cured_by(each) if mark in ids]:
             sites.append(Site(graph, op, marks[0]))
     for site in sites:
-        reduce_in_one_loop(site)
+        keep_fused(site)
     for site in sites:
         site.finish()
 
