@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -77,11 +77,27 @@ class Prober(contextlib.ExitStack):
         guarded = [self._run(rule, p, alone) if run.kind == "wrong" else run for p, run in pairs]
         return Probed(bare, guarded)
 
-    def matched_patterns(self, rule: Rule, probe: Mapping[str, Any]) -> set[int]:
-        """The positions of the rule's patterns that the probe meets. Raises CallFailed."""
-        self.facts(rule.framework)
-        sandbox = self._sandbox(rule.framework)
-        return set(sandbox.call(_matched_patterns, rule, probe, timeout=self._timeout))
+    def mistakes(self, rule: Rule) -> Iterator[str]:
+        """Malformed probes, and patterns and probes that do not meet.
+
+        Raises NotImplementedError if the installed release cannot show the probes' graphs.
+        """
+        exercised: set[int] = set()
+        for number, probe in enumerate(rule.probes, start=1):
+            try:
+                self.facts(rule.framework)
+                sandbox = self._sandbox(rule.framework)
+                matched = sandbox.call(_matched_patterns, rule, probe, timeout=self._timeout)
+            except CallFailed as failure:
+                if not (isinstance(failure, Raised) and failure.type_name == "SafecastError"):
+                    raise NotImplementedError(_first_line(failure)) from None
+                yield f"probe {number}: {_first_line(failure.message)}"
+                continue
+            if not matched:
+                yield f"probe {number}: the rule does not match it, so it cannot show the cure"
+            exercised.update(matched)
+        for position in sorted(set(range(len(rule.match))) - exercised):
+            yield f"pattern {position + 1}: no probe exercises it"
 
     def _sandbox(self, name: str, guarded: bool = False) -> Sandbox:
         """The bare one is apart, since a fault may have corrupted its memory."""

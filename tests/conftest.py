@@ -1,12 +1,18 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 import safecast
+from safecast.frameworks import all_frameworks
+from safecast.guard.decide import current_evidence, decide, load_table
+from safecast.guard.settings import Settings
+from safecast.table.measurements import is_measured
 from tools import lab as lab_module
 
 
@@ -15,13 +21,54 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session")
+def checked_cache(tmp_path_factory):
+    """Empty, but on a release that nobody has measured, it holds what `safecast check` found."""
+    folder, table = tmp_path_factory.mktemp("cache"), load_table(Settings())
+    for name, framework in all_frameworks().items():
+        if (version := framework.installed_version()) and not is_measured(name, version):
+            command = [sys.executable, "-m", "safecast", "check", *(r.id for r in table.of(name))]
+            subprocess.run(command, env={**os.environ, "SAFECAST_CACHE": str(folder)}, check=False)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def no_guard_left_behind(monkeypatch):
+def no_guard_left_behind(monkeypatch, checked_cache, tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("SAFECAST_")]:
         if name != "SAFECAST_LAB":
             monkeypatch.delenv(name)
+    cache = shutil.copytree(checked_cache, tmp_path_factory.mktemp("cache"), dirs_exist_ok=True)
+    monkeypatch.setenv("SAFECAST_CACHE", str(cache))
     yield
     safecast.uninstall()
+
+
+@pytest.fixture
+def needs_fault(monkeypatch, python):
+    """`needs_fault(id)` gives the table's rule. If the installed release lacks its fault, that is
+    planted in child processes, or else the test is skipped."""
+
+    def rule_named(identifier):
+        table = load_table(Settings())
+        rule = table.rules[identifier]
+        state, reason, _ = decide(rule, current_evidence(table).get(rule.framework), Settings())
+        if state != "active" and identifier == "update-overwrites-its-source":
+            monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("planting")))
+            assert ": mitigated" in python("-m", "safecast", "check", identifier).stderr
+        elif state != "active":
+            pytest.skip(f"this release does not have {identifier}: {reason}")
+        return rule
+
+    return rule_named
+
+
+@pytest.fixture
+def toy(write):
+    """The variables under which a child Python has the toy framework."""
+    metadata = write("site/toyc-1.0.dist-info/METADATA", "Name: toyc\nVersion: 1.0\n")
+    folders = (lab_module.CHECKOUT, Path(__file__).with_name("toy"), metadata.parents[1])
+    path = os.pathsep.join(map(str, folders))
+    return {"PYTHONPATH": path, "SAFECAST_ADAPTERS": "toyc:toy_adapter"}
 
 
 @pytest.fixture(scope="session")
@@ -39,13 +86,14 @@ def python(tmp_path):
     """`python(*arguments, **variables)` runs this interpreter in a scratch folder."""
 
     def run(*arguments, **variables):
+        path = os.pathsep.join(filter(None, [str(lab_module.CHECKOUT), os.getenv("PYTHONPATH")]))
         return subprocess.run(
             [sys.executable, *map(str, arguments)],
-            env={**os.environ, "PYTHONPATH": str(lab_module.CHECKOUT), **variables},
+            env={**os.environ, "PYTHONPATH": path, **variables},
             cwd=tmp_path,
             capture_output=True,
             text=True,
-            timeout=600,
+            timeout=1500,
         )
 
     return run

@@ -9,7 +9,7 @@ import pytest
 from safecast.cli import main
 from tools.lab import CHECKOUT
 
-RULE = "update-overwrites-its-source"
+RULE = "nan-at-least-zero"
 STORED = CHECKOUT / "tests" / "data" / "format_1.toml"
 EXAMPLES = CHECKOUT / "examples"
 
@@ -87,6 +87,7 @@ def test_run_guards_a_module_and_keeps_its_arguments_and_exit_code(python, write
     )
     done = python("-m", "safecast", "run", "-m", "program", "--json", "a b")
     assert (done.returncode, done.stdout) == (7, "__main__ ['--json', 'a b'] False\n")
+    assert done.stderr == f"safecast: fired: {RULE} x1\n"
     done = python("-m", "safecast", "run", "--ignore-table", "program.py", "-m", "--", "x")
     assert done.stdout == "__main__ ['-m', '--', 'x'] True\n"
 
@@ -135,14 +136,41 @@ def test_a_reader_that_leaves_early_causes_no_traceback(command):
     assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
 
 
+def test_a_notebook_is_named_as_one(cli, write):
+    code, output = cli("verify", write("model.ipynb", "{}"))
+    assert code == 2 and "is a notebook" in output and "nbconvert" in output
+
+
+def test_faults_without_a_rule_are_shown_for_their_releases(cli):
+    assert "log(exp(x))" in cli("advise", "jaxlib==0.10.2")[1]
+    assert "log(exp(x))" not in cli("advise", "jaxlib==0.12.2")[1]
+    assert "false mask" in cli("doctor")[1]
+
+
+@pytest.mark.parametrize(
+    ("expression", "code", "words"),
+    [
+        ("abs(x) >= 0", 0, "model.py:2: compare matches pattern 1"),
+        ("abs(x) > 0", 1, "it has comparison_direction gt, where ge is wanted"),
+        ("abs(x) >= 1", 1, "operand 1 has value 1.0, where 0 is wanted"),
+        ("-x >= 0", 1, "operand 0 comes from negate, not from abs"),
+        ("-x", 1, "No op that the rule names"),
+    ],
+)
+def test_explain_gives_the_nearest_miss_and_its_reason(python, write, expression, code, words):
+    script = write("model.py", f"import jax, numpy\njax.jit(lambda x: {expression})(numpy.ones(2))")
+    done = python("-m", "safecast", "rules", "explain", RULE, script, SAFECAST_DISABLE=RULE)
+    assert (done.returncode, words in done.stdout) == (code, True), done.stdout + done.stderr
+
+
 def test_a_closed_output_is_no_error(monkeypatch):
     monkeypatch.setattr(sys, "stdout", None)  # as Python leaves it after `>&-`
     assert main(["rules", "list"]) == 0
 
 
 def test_the_first_example_shows_a_fault_and_its_cure(python):
-    output = python(EXAMPLES / "jax_shifted_update.py").stdout
-    assert output == "unguarded: [[1 1 1 1]]\nguarded:   [[1 1 2 3]]\n"
+    output = python(EXAMPLES / "jax_nan_passes_check.py").stdout
+    assert output == "unguarded: [ True  True]\nguarded:   [False  True]\n"
 
 
 def test_the_quantised_example_is_right_only_when_guarded(python):

@@ -1,4 +1,6 @@
 import os
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -87,6 +89,35 @@ def test_the_off_switch_works_beside_a_broken_rule_file(python, write):
     code = "import safecast; safecast.install()"
     assert python("-c", code, SAFECAST_RULES=broken).returncode == 1
     assert python("-c", code, SAFECAST_RULES=broken, SAFECAST_DISABLE="1").returncode == 0
+
+
+def test_the_off_switch_works_beside_a_bad_variable(monkeypatch):
+    monkeypatch.setenv("SAFECAST_MODE", "rase")
+    safecast.install(disable=True)
+    assert states() == ("disabled",) * 3
+    safecast.uninstall()
+    monkeypatch.setenv("SAFECAST_DISABLE", "1")
+    safecast.install()
+    assert states() == ("disabled",) * 3
+
+
+def test_the_status_is_a_list_that_shows_as_one_line():
+    statuses = safecast.status()
+    assert isinstance(statuses, list) and isinstance(statuses[0], safecast.RuleStatus)
+    assert re.fullmatch(r"<\d+ rule statuses: [\w ,]+; fired: none>", repr(statuses))
+
+
+def test_the_guard_loads_no_tool(python):
+    code = "import safecast, jax, sys; safecast.install(); jax.jit(lambda x: abs(x) >= 0)(1.0)\n"
+    loaded = python("-c", code + "print(*sys.modules)").stdout
+    assert "safecast.frameworks.jax.hook" in loaded
+    assert re.findall(r"safecast\S*\.(?:cli|conformance|diagnose)", loaded) == []
+
+
+def test_no_class_name_means_two_things():
+    sources = "\n".join(path.read_text() for path in PACKAGE.rglob("*.py"))
+    names = Counter(re.findall(r"^class ([A-Z]\w+)", sources, re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_uninstall_restores_the_environment(monkeypatch):

@@ -1,3 +1,4 @@
+import json
 import os
 import site
 import socket
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tools.lab import CHECKOUT
+from tools.lab import CHECKOUT, conda_python
 
 # Prints or returns False when cured.
 FAULT = "import jax; print(jax.jit(lambda x: abs(x) >= 0)(float('nan')))"
@@ -62,7 +63,20 @@ def test_a_child_that_cannot_load_safecast_runs_on_and_says_so(python, write, tm
     assert "safecast is NOT guarding" in done.stderr
 
 
-def test_enable_and_disable_switch_a_whole_environment(tmp_path):
+@pytest.mark.lab
+def test_a_child_on_a_python_that_is_too_old_runs_on_and_says_so(lab, python, write):
+    write("torch.py", "print('imported')")
+    command = [str(conda_python("3.8")), "-c", "import torch"]
+    done = python(
+        "-c", f"import safecast, subprocess; safecast.install(); subprocess.run({command})"
+    )
+    assert done.stdout == "imported\n"
+    assert "safecast is NOT guarding" in done.stderr and "Python 3.10" in done.stderr
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """A new virtual environment's site-packages, and what runs its Python."""
     venv.create(tmp_path, symlinks=True)
     (packages,) = tmp_path.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join([str(CHECKOUT), *site.getsitepackages()]))
@@ -71,9 +85,31 @@ def test_enable_and_disable_switch_a_whole_environment(tmp_path):
         command = [tmp_path / "bin/python", *arguments]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
+    return packages, run
+
+
+def test_an_environment_that_the_first_release_enabled_is_still_guarded(environment):
+    packages, run = environment
+    stored = CHECKOUT / "tests" / "data" / "released" / "_safecast_autostart.py.txt"
+    (packages / "_safecast_autostart.py").write_text(stored.read_text())
+    (packages / "_safecast_autostart.pth").write_text("import _safecast_autostart\n")
+    assert run("-c", FAULT) == "False\n"
+    (script := packages / "script.py").write_text(FAULT)
+    assert run("-m", "safecast", "run", script) == "False\n"
+    assert json.loads(run("-m", "safecast", "verify", "--json", script))["calls_judged"] == 1
+    run("-m", "safecast", "disable")
+    assert run("-c", FAULT) == "True\n"
+
+
+def test_enable_and_disable_switch_a_whole_environment(environment):
+    packages, run = environment
     run("-m", "safecast", "enable")
     assert run("-c", FAULT) == "False\n"
     assert run("-c", "import sys; print('safecast' in sys.modules)") == "False\n"
+    # As Python 3.15 starts it, in the place of the .pth file.
+    entry = (packages / "_safecast_autostart.start").read_text().strip()
+    (packages / "_safecast_autostart.pth").write_text("")
+    assert run("-c", f"import pkgutil; pkgutil.resolve_name({entry!r})(); {FAULT}") == "False\n"
     run("-m", "safecast", "disable")
     assert run("-c", FAULT) == "True\n"
     assert not list(packages.glob("_safecast*"))
@@ -87,12 +123,12 @@ DISTRIBUTED = """
     _, address, rank = sys.argv
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     sharding = NamedSharding(Mesh(jax.devices(), ["d"]), PartitionSpec("d"))
-    x = jax.make_array_from_process_local_data(sharding, np.full(8192, 200, np.uint8))
-    print(f"result {jax.jit(lambda x: (x + x).max())(x)}")
+    x = jax.make_array_from_process_local_data(sharding, np.full(8192, 2.75, np.float32))
+    print(f"result {jax.jit(lambda x: x.astype(np.uint8).max())(x)}")
 """
 
 
-@pytest.mark.parametrize(("disable", "result"), [("", 144), ("1", 255)])
+@pytest.mark.parametrize(("disable", "result"), [("", 2), ("1", 3)])
 def test_both_processes_of_a_distributed_job_are_guarded(python, write, disable, result):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
@@ -127,6 +163,14 @@ def test_pytest_guards_and_reports(python, write, ini, flags):
     (header,) = [line for line in done.stdout.splitlines() if "active rules" in line]
     assert "nan-at-least-zero" in header
     assert "safecast: fired: nan-at-least-zero x1" in done.stdout
+    assert "  nan-at-least-zero: test_it.py::test_nan" in done.stdout
+
+
+def test_pytest_may_be_called_from_a_guarded_program_and_leaves_it_guarded(python, write):
+    write("pytest.ini", "[pytest]")
+    arguments = ["-W", "error", "--safecast", str(write("test_it.py", TESTS))]
+    code = f"import safecast, pytest; safecast.install(); print(int(pytest.main({arguments})));"
+    assert python("-c", code + FAULT).stdout.split()[-2:] == ["0", "False"]
 
 
 def test_the_pytest_plugin_does_nothing_until_asked(python, write):

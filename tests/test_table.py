@@ -107,13 +107,27 @@ def test_a_mistake_names_the_file_the_rule_and_the_cause(read, right, wrong, com
         ("format = = 1", "not valid TOML.*line 1"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (b"#" * (MAX_FILE_BYTES + 1), "larger than the limit of 2 MiB"),
+        ("format" + ".a" * 120_000 + " = 1", "a dotted key has more than 64 parts"),
         (CLEAN + CLEAN.partition('"jax"')[2], "has the same id"),
     ],
-    ids=["newer", "empty", "syntax", "utf-16", "too large", "twice"],
+    ids=["newer", "empty", "syntax", "utf-16", "too large", "long key", "twice"],
 )
 def test_an_unusable_file_is_refused_with_the_cause(read, content, complaint):
     with pytest.raises(SafecastError, match=rf"mine\.toml: .*{complaint}"):
         read(content)
+
+
+def test_a_range_keeps_only_its_tightest_clauses():
+    long = Range.of_numbers(",".join(f">={n},!={n + 1},<{10**6 - n}" for n in range(20_000)))
+    assert len(long.clauses) == 2
+    assert [n in long for n in (19_999, 20_000, 20_001, 980_001)] == [False, False, True, False]
+
+
+def test_infinity_is_a_number_and_a_date_can_be_shown(read):
+    text = CLEAN.replace("operand_count = 2", 'value = "inf"').replace("[[1.5]]", "[[2026-01-01]]")
+    (rule,) = json.loads(json.dumps(read(text)))
+    assert rule["match"][0]["attrs"]["value"] == "inf"
+    assert rule["probe"][0]["expect"] == [["2026-01-01"]]
 
 
 def test_a_users_folder_overrides_shipped_rules_by_id(write):

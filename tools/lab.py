@@ -52,10 +52,14 @@ def missing_tools() -> list[str]:
     return [tool for tool in ("uv", "micromamba") if not _find(tool)]
 
 
+def conda_python(version: str) -> Path:
+    return _conda(f"python-{version}", f"python={version}") / "bin" / "python"
+
+
 def interpreter(cpu: str, *packages: str, python: str = "3.12") -> Interpreter:
     """A Python with `packages`, such as "jax==0.5.0", on one of `CPUS`."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # QEMU would dump a core for each abort
-    host = _conda(f"python-{python}", f"python={python}") / "bin" / "python"
+    host = conda_python(python)
     if cpu == "native":
         folder = _packages(host, f"x86_64-{python}", packages)
         return Interpreter([str(host)], _variables(folder))

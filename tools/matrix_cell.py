@@ -1,19 +1,26 @@
 """One cell of the matrix: runs rules' probes with this interpreter, and prints JSON.
 
-python -m tools.matrix_cell ID ...
+python -m tools.matrix_cell [--contract] ID ...
+
+What is amiss goes to stderr. --contract also lints the rules, and holds their bounds to this host.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 
 from safecast import host
+from safecast.frameworks import all_frameworks
 from safecast.guard.decide import load_table
 from safecast.guard.settings import Settings
+from safecast.host.named import known_features
 from safecast.probing import Probed, Prober
-from safecast.table import Range, Rule, parse_version
+from safecast.table import Range, Rule, parse_version, why_unaffected
+from safecast.table.lint import mistakes
+from safecast.table.measurements import Measurement, is_measured
 
 
 def surprises(rule: Rule, probed: Probed, version: str) -> Iterator[str]:
@@ -27,18 +34,32 @@ def surprises(rule: Rule, probed: Probed, version: str) -> Iterator[str]:
             yield f"{rule.id}, probe {number}: right unguarded"
 
 
-def main(ids: list[str]) -> None:
-    rules, marks = load_table(Settings()).rules, {}
-    with Prober(Settings()) as prober:
+def breaches(prober: Prober, rule: Rule, probed: Probed) -> Iterator[str]:
+    vocabulary, facts = all_frameworks()[rule.framework].vocabulary, prober.facts(rule.framework)
+    yield from mistakes(rule, vocabulary, known_features())
+    is_in_bounds = why_unaffected(rule, facts) is None
+    if is_in_bounds or probed.measurement is not Measurement.UNKNOWN:
+        yield from prober.mistakes(rule)
+    is_missed = probed.measurement.outcome == "present" and not is_in_bounds
+    if is_missed and is_measured(rule.framework, facts.version):
+        yield "the fault is present outside the rule's bounds"
+
+
+def main(ids: list[str], holds_contract: bool) -> None:
+    settings = Settings.from_environment(os.environ)
+    rules, marks = load_table(settings).rules, {}
+    with Prober(settings) as prober:
         for name in ids:
             probed = prober.probe(rules[name])
             marks[name] = probed.measurement.value
             version = prober.facts(rules[name].framework).version
             for problem in surprises(rules[name], probed, version):
                 print(problem, file=sys.stderr)
+            for problem in breaches(prober, rules[name], probed) if holds_contract else ():
+                print(f"{name}: {problem}", file=sys.stderr)
     machine = host.detect()
     print(json.dumps({"arch": machine.arch, "features": sorted(machine.features), "marks": marks}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main([word for word in sys.argv[1:] if word != "--contract"], "--contract" in sys.argv)

@@ -73,5 +73,15 @@ def program_arguments(args: argparse.Namespace) -> list[str]:
     return script
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def print_gaps(gaps: Sequence[Mapping[str, str]]) -> None:
+    if gaps:
+        print("Known, and without a rule:")
+        print("".join(f"  {gap['symptom']} ({gap['reason']})\n" for gap in gaps), end="")
+
+
 def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)

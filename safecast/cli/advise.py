@@ -12,6 +12,7 @@ from safecast.cli import _shared
 from safecast.frameworks import all_frameworks
 from safecast.table import why_unaffected
 from safecast.table.advice import nearest_without
+from safecast.table.gaps import gaps_of
 from safecast.table.measurements import is_measured
 
 
@@ -49,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
             }
             for rule in faults
         ],
+        "without_a_rule": gaps_of(framework, version),
         "older_without_all": older,
         "newer_without_all": newer,
         "newer_without_the_fixed": upgrade,
@@ -75,6 +77,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Nearest without the {len(avoidable)} that are fixed: {upgrade}")
     elif faults:
         print("No measured release is without them.")
+    _shared.print_gaps(gaps_of(framework, version))
     return 0
 
 

@@ -15,6 +15,7 @@ from safecast.guard.decide import APPLIED, current_evidence, decide, weigh
 from safecast.guard.settings import Settings
 from safecast.table import Table, why_unaffected
 from safecast.table.advice import nearest_without
+from safecast.table.gaps import gaps_of
 from safecast.table.measurements import is_measured
 
 _BASES = {
@@ -74,6 +75,7 @@ def examine(settings: Settings, table: Table) -> dict[str, Any]:
             "measured": is_measured(name, own.facts.version),
             "rules_checked": len(own.checked),
             "needs_check": not own.is_complete(name, table.of(name)),
+            "without_a_rule": gaps_of(name, own.facts.version),
             "target_features": sorted(own.facts.features),
             "details": dict(own.facts.details),
         }
@@ -122,3 +124,4 @@ def _print(report: dict[str, Any]) -> None:
         basis = _BASES[rule["decided_by"]]
         rows.append((rule["id"], rule["state"], evidence, basis, rule["reason"] + upgrade))
     _shared.print_columns(rows)
+    _shared.print_gaps([gap for f in report["frameworks"].values() for gap in f["without_a_rule"]])

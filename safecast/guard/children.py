@@ -12,6 +12,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 STARTUP_FOLDER = os.path.join(_PACKAGE, "_startup")
 JOURNAL_VARIABLE = "SAFECAST_JOURNAL"
 """Set by `safecast verify`: the folder to record into."""
+EXPLAIN_VARIABLE = "SAFECAST_EXPLAIN"
+"""Set by `safecast rules explain`; see `explaining`."""
 SUMMARY_VARIABLE = "SAFECAST_SUMMARY"
 """Set by `safecast run`: the id of the process that is to say at its exit which rules fired."""
 

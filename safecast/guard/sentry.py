@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import warnings
 from collections import Counter
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from safecast._errors import KnownFaultError, SafecastError, SafecastWarning, printable
 from safecast.frameworks import Framework, Where
+from safecast.guard.children import EXPLAIN_VARIABLE
 from safecast.guard.decide import APPLIED, Evidence, current_facts, decide
 from safecast.guard.settings import Settings
 from safecast.guard.source import best_line, is_allowed
@@ -58,6 +60,10 @@ class Sentry:
     def matcher(self, rules: Iterable[Rule]) -> Matcher:
         from safecast.table.match import Matcher
 
+        if request := os.environ.get(EXPLAIN_VARIABLE):
+            from safecast.guard.explaining import ExplainingMatcher
+
+            return ExplainingMatcher(rules, request)
         return Matcher(rules)
 
     def fire(self, rule: Rule, *sites: Where | None) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import archspec.cpu
 
 from safecast._errors import SafecastError, unknown
+from safecast.host import detect
 from safecast.host.model import Host
 
 
@@ -20,3 +21,9 @@ def host_named(name: str) -> Host:
         raise SafecastError(unknown("CPU", key, names))
     cpu = archspec.cpu.TARGETS[names[key.replace("-", "_")]]
     return Host(arch=cpu.family.name, os="linux", features=frozenset(cpu.features), cpu_id=cpu.name)
+
+
+def known_features() -> set[str]:
+    """Those of this CPU, and of all that archspec knows."""
+    named = (cpu.features for cpu in archspec.cpu.TARGETS.values())
+    return set(detect().features).union(*named)

@@ -1,5 +1,8 @@
 """Programs of each fault's kind, with NumPy's answers. As a script, prints the guarded failures."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -197,6 +200,114 @@ def add_packed_kinds(dtype):
     packed("scatter", lambda x: x.at[np.array([2, 0])].set(x[5:7]), wide[[6, 1, 5, *range(3, 67)]])
 
 
+def add_hidden_chain_kinds():
+    """Chains that form only once XLA has inlined calls, or removed what does nothing."""
+    x, nan = np.arange(1, 9, dtype=np.int32), np.float32([np.nan, 1])
+    shifted = np.concatenate([x[:1], x[:-1]])[None]
+
+    def shift(name, change, target=lambda x: x):
+        kind(
+            f"shift {name}", lambda x: target(x).at[1:].set(change(x[:-1]))[None], x, right=shifted
+        )
+
+    def among_many_calls(u):
+        return [jnp.where(u + n > 0, u, 0) for n in range(300)][150]
+
+    shift("after 300 ops", lambda u: functools.reduce(jnp.maximum, range(-300, 0), u))
+    shift("among 300 calls", among_many_calls)
+    shift("of a unit sum", lambda u: u[:, None].sum(1))
+    shift("of a pair's maximum", lambda u: jnp.stack([u, -u], 1).max(1))
+    shift("through exp2", lambda u: jnp.round(jnp.log2(jnp.exp2(u * 1.0))).astype(int))
+    shift("into x + 0", lambda u: u, lambda x: x + 0)
+    shift("in a branch", lambda u: lax.cond(True, lambda: u, lambda: -u))
+    square = np.arange(16, dtype=np.int32).reshape(4, 4)
+    kind("column into a row", lambda x: x.at[1].set(x[:, 0])[None], square,
+         right=np.stack([square[0], square[:, 0], *square[2:]])[None])  # fmt: skip
+    kind("first element taken from all", lambda x: x.at[:-1].set(x[:-1] - x[0])[None], x,
+         right=[[0, 1, 2, 3, 4, 5, 6, 8]])  # fmt: skip
+    for name, nothing in {
+        "plus zero": lambda y: y + 0.0,
+        "times one": lambda y: 1.0 * y / 1.0,
+        "negated twice": lambda y: -jnp.negative(y),
+        "summed over a unit axis": lambda y: y[None].sum(0),
+        "joined and cut": lambda y: jnp.concatenate([y, nan])[:2],
+        "sliced whole": lambda y: lax.dynamic_slice(y, [0], [2]),
+        "chosen for certain": lambda y: jnp.where(True, y, -1),
+    }.items():
+        kind(f"abs {name}", lambda x, f=nothing: f(abs(x)) >= 0, nan, right=[False, True])
+    halves = np.full(8, 512, np.float16)
+    kind("reshaped quotient", lambda a, b: (a / b).reshape(2, 4) / b.reshape(2, 4), halves, halves)
+    octets = np.full((2, 64, 128), 150, np.uint8)
+    kind("uint8 running sum", lambda x: x[0].cumsum(0, np.uint8).max(1), octets)
+    kind("uint8 outer product", lambda x: (x[0, :1].T @ x[1, :1]).max(1), octets)
+    kind(
+        "uint8 added in place", lambda x: x.at[:].add(x).max(1), octets, right=np.full((2, 128), 44)
+    )
+
+
+def add_fused_reduction_kinds():
+    a = np.float32(np.arange(512) % 7)
+    b = np.where(np.arange(512) == 300, np.float32("nan"), a)
+    grid, octets = a[:, None] + b, np.resize(np.uint8([200, 100, 57]), (48, 48))
+
+    def numpy_of(x):
+        return np if isinstance(x, np.ndarray) else jnp
+
+    for axis in (0, 1, None):
+        kind(f"nearest along {axis}", lambda a, b, n=axis: abs(a[:, None] - b).min(n), a, b)
+        kind(f"largest gap along {axis}", lambda x, n=axis: abs(x - x[::-1]).max(n), grid)
+        kind(f"pairwise maximum along {axis}",
+             lambda a, b, n=axis: numpy_of(a).maximum(a[:, None], b).sum(n), b, a)  # fmt: skip
+        kind(f"hinge along {axis}",
+             lambda a, b, n=axis: numpy_of(a).maximum(a[:, None] - b, 0).sum(n), a, b)  # fmt: skip
+        kind(f"uint8 min-plus along {axis}", lambda d, n=axis: (d[:, :, None] + d).min(n), octets)
+    for dtype, length in itertools.product((np.float32, ml_dtypes.bfloat16), (1, 3, 67)):
+        x = np.resize(np.array([np.nan, 1, -1, 2, 1], dtype), (4099, length))
+        kind(f"{x.dtype} clipped rows of {length}",
+             lambda x: numpy_of(x).minimum(numpy_of(x).maximum(0, x), 1).astype(np.float32).sum(1), x)  # fmt: skip
+
+
+def add_softmax_kinds():
+    x = np.float32(np.random.default_rng(0).normal(size=(8, 100)) * 1e10)
+    for name, logits in {
+        "product": lambda x: x * 0.3,
+        "quotient": lambda x: x / 0.3,
+        "negated square": lambda x: -(x * x),
+        "slice": lambda x: (x * 0.3)[:, 1:],
+        "transpose": lambda x: (x * 0.3).T,
+    }.items():
+        one_hot = logits(x) == logits(x).max(1, keepdims=True)
+        kind(f"softmax of a {name}", lambda x, f=logits: jax.nn.softmax(f(x)), x, right=one_hot)
+    kind("log-softmax of a product", lambda x: jax.nn.log_softmax(x * 0.3).max(1), x, right=[0] * 8)
+
+
+def add_reducer_kinds():
+    x, zero = np.arange(6, 54, 6, dtype=np.int32), np.int32(0)
+
+    def larger(a, b):
+        return lax.fori_loop(0, 100, lambda _, most: jnp.maximum(most, b), a)
+
+    def at_rows(x, row):
+        return x.at[row, 1:].apply(lambda n: jnp.gcd(n, 8))
+
+    kind("counted loop in a reducer", lambda x: lax.reduce(x, zero, larger, [0]), x, right=48)
+    kind("gcd of columns", lambda x: lax.reduce(x, zero, jnp.gcd, [0]), x.reshape(2, 4),
+         right=[6, 12, 6, 24])  # fmt: skip
+    kind("gcd of one", lambda x: lax.reduce(x[:, None], zero, jnp.gcd, [1]), x, right=x)
+    kind("gcd of windows",
+         lambda x: lax.reduce_window(x, zero, jnp.gcd, [2], [2], [(1, 1)], None, [2]), x,
+         right=[12] * 4)  # fmt: skip
+    kind("gcd in a scatter", jax.vmap(at_rows), x.reshape(2, 2, 2), np.int32([1, 5]),
+         right=[[[6, 12], [18, 8]], [[30, 36], [42, 48]]])  # fmt: skip
+    kind("gradient of a scalar pool",
+         jax.grad(lambda x: 3 * lax.reduce_window(x, -np.inf, lax.max, (), (), ())), np.float32(2),
+         right=3)  # fmt: skip
+
+
+add_reducer_kinds()
+add_hidden_chain_kinds()
+add_fused_reduction_kinds()
+add_softmax_kinds()
 add_4_bit_wrap_kinds(ml_dtypes.int4, np.int8)
 add_4_bit_wrap_kinds(ml_dtypes.uint4, np.uint8)
 add_packed_kinds(ml_dtypes.int2)

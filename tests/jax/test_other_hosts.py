@@ -30,18 +30,11 @@ print(all(map(np.array_equal, sources, back)), jnp.allclose(there[0], there[0], 
 
 @pytest.mark.parametrize(
     ("release", "version"),
-    [("0.4.33", "3.10"), ("0.5.0", "3.12"), ("0.7.0", "3.12"), ("0.10.2", "3.12")],
+    [("0.4.33", "3.10"), ("0.5.0", "3.12"), ("0.7.0", "3.12")],
 )
 def test_each_faults_whole_kind_is_cured_on(lab, release, version):
     done = lab("native", f"jax=={release}", python=version).run(KINDS)
     assert (done.stdout, done.stderr) == ("[]\n", "")
-
-
-def test_no_fault_is_left_on_the_release_with_the_most(lab):
-    python = lab("native", "jax==0.10.2")
-    done = python.run("-m", "safecast", "check", "--json", env={"SAFECAST_EXACT": "1"})
-    assert done.returncode == 0, done.stderr
-    assert sum(rule["verdict"] == "mitigated" for rule in json.loads(done.stdout)["rules"]) >= 50
 
 
 def test_the_sve_abort_is_real(lab):

@@ -1,5 +1,6 @@
 """Every road to the compiler is guarded, and what matches no rule is not touched."""
 
+import inspect
 import logging
 import types
 
@@ -10,11 +11,17 @@ import pytest
 from jax import export, lax
 from jax._src import compiler
 from jax.sharding import Mesh, PartitionSpec
+from jaxlib.mlir import ir
 
 import safecast
 from safecast.frameworks.jax import hook
+from tools.lab import CHECKOUT
 
 RULE = "nan-at-least-zero"
+LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
+DOT, CONVOLUTION, REDUCE = (
+    f"LIBRARY_FUSION_TYPE_{use}" for use in ("INDIVIDUAL_DOT", "INDIVIDUAL_CONVOLUTION", "REDUCE")
+)
 X = np.array([np.nan, -2], np.float32)
 
 
@@ -99,11 +106,10 @@ def compiles(monkeypatch):
     """What reaches JAX's own function, which still runs for the CPU."""
     seen, original = [], compiler.compile_or_get_cached
 
-    def spy(backend, computation, devices, compile_options, *rest, **keywords):
-        seen.append((computation, compile_options))
-        if backend.platform == "cpu":
-            return original(backend, computation, devices, compile_options, *rest, **keywords)
-        return None
+    def spy(backend, *rest, **keywords):
+        given = inspect.signature(original).bind_partial(backend, *rest, **keywords).arguments
+        seen.append((given["computation"], given["compile_options"]))
+        return original(backend, *rest, **keywords) if backend.platform == "cpu" else None
 
     monkeypatch.setattr(compiler, "compile_or_get_cached", spy)
     yield seen
@@ -121,7 +127,8 @@ def test_a_program_that_matches_no_rule_passes_as_the_same_object(compiles):
 def test_other_platforms_pass_as_the_same_objects(compiles, platform):
     safecast.install()
     module, options = jax.jit(is_number).lower(X).compiler_ir(), object()
-    compiler.compile_or_get_cached(types.SimpleNamespace(platform=platform), module, None, options)
+    client = types.SimpleNamespace(platform=platform)
+    compiler.compile_or_get_cached(client, module, compile_options=options)
     assert compiles == [(module, options)]
     assert fired() == 0
 
@@ -188,7 +195,91 @@ def test_the_raise_mode_names_the_line():
         jax.jit(is_number)(X)
 
 
-def test_a_fault_without_a_cure_raises_instead_of_aborting():
+def test_a_site_may_be_allowed_and_the_next_one_still_raises():
+    def twice(x):
+        first = abs(x) >= 0  # safecast: allow nan-at-least-zero
+        return first, jnp.exp(x) >= 0  # safecast: allow another-rule
+
+    safecast.install(mode="raise")
+    assert jax.jit(lambda x: twice(x)[0])(X).tolist() == [False, True]
+    with pytest.raises(safecast.KnownFaultError, match=f":{twice.__code__.co_firstlineno + 2}: "):
+        jax.jit(twice)(X)
+
+
+def test_a_fault_inside_a_library_is_reported_at_the_users_line(python, write):
+    library = write("site-packages/library.py", "check = lambda x: abs(x) >= 0").parent
+    script = write("mine.py", "import jax, library\njax.jit(library.check)(1.0)")
+    path = f"{CHECKOUT}:{library}"
+    done = python("-m", "safecast", "run", script, PYTHONPATH=path, SAFECAST_MODE="warn")
+    assert f"mine.py:2: known compiler fault {RULE}" in done.stderr
+
+
+def test_a_rule_may_refuse_a_program(write, shipped_text):
+    refusal = '{ name = "refuse", advice = "Use isnan." }'
+    text = shipped_text(RULE).replace('"disguise-operands"', refusal)
+    safecast.install(rules=write("mine.toml", text))
+    with pytest.raises(safecast.KnownFaultError, match=WHERE + ".*Use isnan"):
+        jax.jit(is_number)(X)
+
+
+def test_a_cure_that_does_not_compile_warns_and_lets_the_program_run(monkeypatch):
+    def call_nothing(site):
+        name = ir.StringAttr.get("nothing")
+        site.map_results(lambda _, x: site.create("custom_call", x.type, x, call_target_name=name))
+
+    monkeypatch.setattr("safecast.frameworks.jax.remedies.barriers.disguise_operands", call_nothing)
     safecast.install()
-    with pytest.raises(safecast.KnownFaultError, match=r"test_routes\.py:\d+.*lax\.scan"):
-        lax.reduce(jnp.array([12, 18]), 0, jnp.gcd, [0])
+    with pytest.warns(safecast.SafecastWarning, match=f"NOT guarding a program against {RULE}"):
+        assert jax.jit(is_number)(X)[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("mine", "users", "merged"),
+    [
+        (f"{DOT},{REDUCE}", None, DOT),
+        (f"{DOT},{REDUCE}", CONVOLUTION, ""),
+        (f"{DOT},{CONVOLUTION}", f"{DOT},{REDUCE}", DOT),
+    ],
+)
+def test_library_uses_are_those_that_all_allow(write, shipped_text, compiles, mine, users, merged):
+    def rule(name, uses):
+        remedy = f'{{ name = "compile-options", options = {{ {LIBRARY} = "{uses}" }} }}'
+        text = shipped_text(RULE).replace('"disguise-operands"', remedy).replace(RULE, name)
+        return write(f"{name}.toml", text)
+
+    safecast.install(rules=[rule("rule-one", mine), rule("rule-two", f"{DOT},{CONVOLUTION}")])
+    jax.jit(is_number).lower(X).compile({LIBRARY: users} if users else None)
+    assert dict(compiles[-1][1].env_option_overrides) == {LIBRARY: merged}
+
+
+def test_an_option_of_the_users_is_never_overwritten(write, shipped_text, compiles):
+    option = "xla_cpu_enable_fast_min_max"
+    remedy = f'{{ name = "compile-options", options = {{ {option} = false }} }}'
+    safecast.install(
+        rules=write("mine.toml", shipped_text(RULE).replace('"disguise-operands"', remedy))
+    )
+    with pytest.warns(safecast.SafecastWarning, match=f"against {RULE}: it needs {option}=False"):
+        jax.jit(is_number).lower(X).compile({option: True})
+    assert dict(compiles[-1][1].env_option_overrides) == {option: True}
+
+
+def test_the_hook_finds_its_arguments_in_any_order_and_under_any_name(monkeypatch):
+    seen = []
+    monkeypatch.setattr(compiler, "compile_or_get_cached", lambda a, b, c, d: seen.append(d))
+    safecast.install()
+    module = jax.jit(is_number).lower(X).compiler_ir()
+    options = compiler.get_compile_options(1, 1)
+    compiler.compile_or_get_cached(options, [], d=module, c=jax.devices()[0].client)
+    safecast.uninstall()
+    assert "safecast.cured_by" in str(seen[0])
+
+
+def test_flags_are_read_from_a_file_and_as_the_backend_found_them(python, write):
+    code = """
+import os, safecast; safecast.install()
+import jax; jax.devices(); os.environ["XLA_FLAGS"] = ""
+from safecast.frameworks.jax.facts import xla_flag
+print(xla_flag("xla_cpu_max_isa"))
+"""
+    flags = write("flags.txt", "--xla_cpu_enable_fast_min_max=false\n--xla_cpu_max_isa=AVX\n")
+    assert python("-c", code, XLA_FLAGS=str(flags)).stdout == "AVX\n"

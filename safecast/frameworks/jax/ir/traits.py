@@ -40,7 +40,8 @@ def trait(graph: Graph, op: Any, name: str) -> Attribute:
     text = str(found).partition(" : ")[0].removeprefix("array<i64").removeprefix("array<i1")
     if numbers := re.findall(r"(?<![\w.])-?\d+\b", text):
         return [int(number) for number in numbers]
-    return re.findall(r"\w+", text.lower())
+    words = re.findall(r"\w+", text.lower())
+    return words[-1:] if text.startswith("#") else words  # an enum comes after its type
 
 
 def _value(graph: Graph, op: Any) -> Attribute:

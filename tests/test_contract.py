@@ -1,0 +1,83 @@
+"""What every framework's rules are held to, on the real compiler."""
+
+import json
+import sys
+
+import pytest
+
+from safecast.frameworks import all_frameworks, vocabularies
+from safecast.table.measurements import CpuRecord, Measurement, Record
+from tools import faults_page, matrix
+from tools.lab import CHECKOUT, Interpreter
+
+TOY_RULE = CHECKOUT / "tests" / "toy" / "rule.toml"
+
+
+@pytest.fixture(params=["jax", "torch", pytest.param("tvm", marks=pytest.mark.lab), "toyc"])
+def framework(request):
+    """The ids of a framework's rules, and a Python that has it."""
+    if request.param == "toyc":
+        variables = {**request.getfixturevalue("toy"), "SAFECAST_RULES": str(TOY_RULE)}
+        return ["neg-after-abs"], Interpreter([sys.executable], variables)
+    ids = [rule.id for rule in matrix.TABLE.of(request.param)]
+    if request.param == "tvm":
+        return ids, request.getfixturevalue("lab")("native", "apache-tvm==0.27.0.post1", "pytest")
+    if not all_frameworks()[request.param].installed_version():
+        pytest.skip(f"{request.param} is not installed")
+    return ids, Interpreter([sys.executable], {"PYTHONPATH": str(CHECKOUT)})
+
+
+def test_each_pattern_has_a_probe_that_fails_bare_and_passes_under_its_rule_alone(framework):
+    ids, python = framework
+    done = python.run("-m", "tools.matrix_cell", "--contract", *ids, timeout=1500)
+    assert (done.returncode, done.stderr) == (0, "")
+    marks = set(json.loads(done.stdout)["marks"].values())
+    assert Measurement.CURED.value in marks and Measurement.UNCURED.value not in marks
+
+
+@pytest.mark.parametrize("name", all_frameworks())
+def test_the_bounds_agree_with_the_record(name):
+    assert matrix.disagreements(name, Record.read(name)) == []
+
+
+def test_each_jax_rule_was_seen_to_cure():
+    cpus = Record.read("jax").cpus.values()
+    cured = {name for cpu in cpus for name, marks in cpu.rules.items() if "C" in marks}
+    unseen = {rule.id for rule in matrix.TABLE.of("jax")} - cured
+    assert unseen == {"apple-vm-bf16-convert"}  # see jax/test_other_hosts.py
+
+
+@pytest.mark.parametrize(
+    ("rule", "mark", "complaint"),
+    [
+        ("sve-bf16-convert", "C", "present, but the rule is inactive"),
+        ("fnuz-next-after-zero", ".", "absent, but the rule is active"),
+        ("fnuz-next-after-zero", "U", "not cured"),
+    ],
+)
+def test_the_matrix_objects_in_either_direction(rule, mark, complaint):
+    record = Record(["0.5.0"], {"cpu": CpuRecord("x86_64", "", {rule: mark})})
+    (problem,) = matrix.disagreements("jax", record)
+    assert complaint in problem
+
+
+def test_a_new_release_takes_its_place_in_the_record():
+    record = Record(["1.0", "3.0"], {"cpu": CpuRecord("x86_64", "", {"old": "C."})})
+    matrix.merge(record, "cpu", "2.0", {"arch": "x86_64", "features": [], "marks": {"new": "U"}})
+    assert record == Record(
+        ["1.0", "2.0", "3.0"], {"cpu": CpuRecord("x86_64", "", {"old": "C .", "new": " U "})}
+    )
+
+
+def test_the_page_of_faults_is_current():
+    assert faults_page.page() == faults_page.PAGE.read_text(), "run: python -m tools.faults_page"
+
+
+@pytest.mark.parametrize(("name", "page"), [("jax", "rules"), ("torch", "pytorch"), ("tvm", "tvm")])
+def test_each_remedy_is_built_and_described(name, page):
+    manual = (CHECKOUT / "docs" / f"{page}.md").read_text()
+    adapter = CHECKOUT / "safecast" / "frameworks" / name
+    sources = "".join(path.read_text() for path in adapter.rglob("*.py") if "remedies" in str(path))
+    for word, spec in vocabularies()[name].remedies.items():
+        assert f"`{word}`" in manual
+        assert f"def {spec.function.rpartition('.')[2]}(" in sources
