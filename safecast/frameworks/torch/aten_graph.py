@@ -75,7 +75,10 @@ class AtenGraph(FxView):
         (output,) = self.graph.find_nodes(op="output")
         results = output.all_input_nodes
         late = _reached((n for n in self.graph.nodes if n.name.startswith("tangents_")), _users)
-        return list(dict.fromkeys(base(node) for node in results if node not in late))
+        # A changed input that is returned, or a view of one, is meant to share its memory.
+        inputs = {base(copy.args[1]) for copy in self._write_backs.values()}
+        bases = (base(node) for node in results if node not in late)
+        return [node for node in dict.fromkeys(bases) if node not in inputs]
 
     @functools.cached_property
     def _output_sources(self) -> list[list[Any]]:
@@ -135,14 +138,19 @@ class AtenGraph(FxView):
             yield (node := base(node))
             node = self._copied(node)
 
+    def _source(self, node: Any) -> Any:
+        return [*self._sources(node)][-1]
+
     def _root(self, node: Any) -> Any:
         """The memory that a scatter would write to, were it and those before it done in place."""
-        while node_name(node := [*self._sources(node)][-1]) in SCATTERS:
+        while node_name(node := self._source(node)) in SCATTERS:
             node = node.args[0]
         return node
 
     def _copy_of(self, op: Any) -> Attribute:
         if not (sources := list(self._sources(op))[1:]):
+            return ()
+        if node_name(op) == "clone" and _layout_text(op) != _layout_text(op.args[0]):
             return ()
         words = ["changed_input"] if sources[-1] in self._write_backs else []
         chains = [chain for chain in self._output_sources if op in chain]
@@ -151,6 +159,8 @@ class AtenGraph(FxView):
         others = [chain for chain in self._output_sources if sources[-1] in chain]
         if chains and len(others) > 1 and sources[-1].op != "placeholder":
             words.append("other_output")
+            if all(len(chain) > 1 for chain in others):
+                words.append("copied_twice")
         return words
 
     def _escapes(self, op: Any) -> Attribute:
@@ -159,7 +169,7 @@ class AtenGraph(FxView):
     def _stores(self, op: Any) -> Attribute:
         if node_name(op) != "copy_" or not _is_node(op.args[1]):
             return ()
-        source = [*self._sources(op.args[1])][-1]
+        source = self._source(op.args[1])
         is_other = source is not base(op.args[0])
         return ["changed_input" if is_other and source in self._write_backs else "other"]
 
@@ -186,27 +196,20 @@ class AtenGraph(FxView):
 
     def _rereads(self, op: Any) -> Attribute:
         """How what is written comes from other elements of the tensor that it is written to."""
-        if node_name(op) in SCATTERS:
-            root = self._root(op.args[0])
-            updates = [x for x in op.args[1:] if _is_node(x) and type(example(x)) is not int]
-            roots = [[*self._sources(update)][-1] for update in updates]
-            is_copy = [
-                root is found and base(x) is not root
-                for x, found in zip(updates, roots, strict=True)
-            ]
-            return ["copy"] if any(is_copy) else ()
-        if node_name(op) == "copy_":
-            # Only a scatter that is done in place hides from Inductor that this is the same memory.
-            moves = [node for node in _reached(op.args[1:2], _fused) if _moves(node)]
-            scatters = [node for node in _reached(moves, _fused) if node_name(node) in SCATTERS]
-            written = base(op.args[0])
-            is_moved = [self._root(s) is written and s not in self._written_back for s in scatters]
-            return ["moved"] if any(is_moved) else ()
-        if not isinstance(op.args[0], (list, tuple)):
+        if isinstance(op.args[0], (list, tuple)):
+            written = {base(x) for x in op.args[0] if _is_node(x)} & self._write_backs.keys()
+            return ["moved"] if written and written & _moved(op.all_input_nodes).keys() else ()
+        is_scatter = node_name(op) in SCATTERS
+        root = self._root(op.args[0])
+        updates = [x for x in op.args[1:] if _is_node(x) and torch.is_tensor(example(x))]
+        if is_scatter and any(self._source(x) is root is not base(x) for x in updates):
+            return ["copy"]
+        if root not in self._write_backs:
             return ()
-        written = {base(x) for x in op.args[0] if _is_node(x)} & self._write_backs.keys()
-        moves = [n for n in _reached(op.all_input_nodes, _fused) if _moves(n)] if written else []
-        return ["moved"] if written & _reached(moves, _fused).keys() else ()
+        # Only a scatter that is done in place hides from Inductor that this is the same memory.
+        scatters = [node for node in _moved(updates) if node_name(node) in SCATTERS]
+        earlier = [node for node in scatters if self._root(node) is root]
+        return ["moved"] if any(is_scatter or s not in self._written_back for s in earlier) else ()
 
     def _on_changed_input(self, op: Any) -> Attribute:
         operands = self.operands(op)
@@ -226,7 +229,14 @@ def _fused(node: Any) -> Iterable[Any]:
     """The operands that Inductor may read only when it computes the node's own consumer."""
     name = node_name(node)
     is_lazy = name in ELEMENTWISE or name in MOVING or _viewed(node) is not None
+    if name == "copy":  # takes only a shape from its first operand
+        return [x for x in node.args[1:2] if _is_node(x)]
     return node.all_input_nodes if is_lazy else ()
+
+
+def _moved(values: Iterable[Any]) -> dict[Any, None]:
+    """The nodes of which the values hold elements in other places."""
+    return _reached(filter(_moves, _reached(values, _fused)), _fused)
 
 
 def _moves(node: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -130,11 +131,13 @@ def _layout(tensor: Any) -> list[str]:
         return [UNKNOWN]
     steps: list[Any] = strides
     long = [step for step, size in zip(steps, tensor.shape, strict=True) if _hint(size) != 1]
+    axes = list(zip(steps, tensor.shape, strict=True))[2 if len(steps) > 3 else 0 :]
+    spatial = [step for step, size in axes if _hint(size) != 1]
     holds = {
         "channels_last": len(steps) > 2 and steps[1] < steps[2],
         "expanded": 0 in long,
         "strided_rows": bool(steps) and steps[-1] != 1 and _hint(tensor.shape[-1]) != 1,
-        "transposed": len(steps) > 1 and 0 < steps[-2] < steps[-1] and len(long) > 1,
+        "transposed": any(0 < a < b for a, b in itertools.pairwise(spatial)),
     }
     return [word for word in holds if holds[word]] or ["plain"]
 

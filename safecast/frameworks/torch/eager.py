@@ -69,7 +69,7 @@ class Dispatcher:
     def _slot(self, op: Any, key: str) -> _Slot:
         if (op, key) not in self._slots:
             behind = private.kernel_behind(op, key)
-            if any(str(parameter.type) == "Tensor" for parameter in _binary_operands(op)):
+            if _takes_two_tensors(op):
                 behind = _taking_numbers(behind)
             slot = _Slot(behind, behind)
 
@@ -95,8 +95,8 @@ class Dispatcher:
                 )
 
 
-def _binary_operands(op: Any) -> list[Any]:
-    return [parameter for parameter in private.schema(op).arguments if parameter.name == "other"]
+def _takes_two_tensors(op: Any) -> bool:
+    return _inputs(op)[:2] == [("self", "Tensor"), ("other", "Tensor")]
 
 
 def _taking_numbers(behind: Function) -> Function:

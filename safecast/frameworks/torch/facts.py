@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
+from collections.abc import Mapping
 
 from safecast.host import Host
 from safecast.table import Facts
@@ -12,23 +14,33 @@ from safecast.table import Facts
 FAST_MATH = "bf16_fast_math"
 VARIABLES = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 """oneDNN takes the first that is set."""
+_CODE_SWITCHES = ("ATEN_CPU_CAPABILITY", "CXX", "DNNL_MAX_CPU_ISA", "ONEDNN_MAX_CPU_ISA")
 
 
 def describe(host: Host, version: str) -> Facts:
-    variable = _variable_that_was_on() if "torch" in sys.modules else _variable_that_is_on()
+    is_imported = version == getattr(sys.modules.get("torch.version"), "__version__", None)
+    variable = _variable_that_was_on() if is_imported else _variable_on_in(os.environ)
     switch = variable or _setting_that_is_on()
     features = host.features | {FAST_MATH} if switch else host.features
     details = {"bf16 fast math": f"on, by {switch}" if switch else "off"}
-    return Facts(version, host.arch, host.os, features, host.virtual, details)
+    flags = " ".join(f"{name}={os.environ[name]}" for name in _CODE_SWITCHES if name in os.environ)
+    return Facts(version, host.arch, host.os, features, host.virtual, details, flags)
 
 
-def _variable_that_is_on() -> str | None:
-    name = next(filter(os.environ.get, VARIABLES), None)
-    return name if name and os.environ[name].lower() in ("bf16", "any") else None
+def _variable_on_in(environment: Mapping[str, str]) -> str | None:
+    name = next(filter(environment.get, VARIABLES), None)
+    return name if name and environment[name].lower() in ("bf16", "any") else None
 
 
-# oneDNN reads its variables while torch is imported, and never again.
-_variable_that_was_on = functools.cache(_variable_that_is_on)
+@functools.cache
+def _variable_that_was_on() -> str | None:
+    """oneDNN reads its variables while torch is imported, and never again. The program may have
+    changed them since, so those that the process began with count too."""
+    at_start: dict[str, str] = {}
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        entries = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
+        at_start = {name: value for name, _, value in entries}
+    return _variable_on_in(os.environ) or _variable_on_in(at_start)
 
 
 def _setting_that_is_on() -> str | None:

@@ -62,6 +62,7 @@ def _tile(original: Function, selector: Any, bodies: list[Any], sizes: list[Any]
         return nodes, {
             "ragged": _ragged([*kept, *reduced][axes[0]], steps[0]),
             "reduces": truth(axes[0] < len(kept) <= axes[1]),
+            "nested": truth(axes[0] + 1 < len(kept)),
             "accumulates": truth(any(map(private.loop_accumulates, nodes))),
         }
 

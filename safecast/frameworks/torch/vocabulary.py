@@ -108,10 +108,12 @@ _ATTRIBUTES = {
         TRUTH,
     ),
     **dict.fromkeys(
-        _words("accumulates mutates ragged reduces tiled"),
+        _words("accumulates mutates nested ragged reduces tiled"),
         AttributeSpec(words=TRUTH.words, ops=_LOOPS),
     ),
-    "copy_of": AttributeSpec(words=_words("changed_input other_output returned_input")),
+    "copy_of": AttributeSpec(
+        words=_words("changed_input copied_twice other_output returned_input")
+    ),
     "destination": AttributeSpec(
         words=_words("overwritten temporary unchanged_input written_back"), ops=SCATTERS
     ),
