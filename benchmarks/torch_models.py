@@ -29,7 +29,7 @@ from benchmarks.torch_architectures import ARCHITECTURES
 
 SIDES = ("unguarded", "guarded", "control")
 STEPS = ("train", "infer", "eager train", "eager infer")
-STEP_ROUNDS = 60
+STEP_ROUNDS = 24
 
 
 def serve(pipe: Any, model: Any, batch: Any, guarded: bool, tag: str) -> None:

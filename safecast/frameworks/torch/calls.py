@@ -168,8 +168,9 @@ def _largest(name: str) -> Callable[[Call], Attribute]:
 
 
 def _channels(call: Call) -> Attribute:
-    input = call.arguments.get("input")
-    return as_attribute(input.shape[1]) if input is not None and input.dim() > 1 else ()
+    """In each group, on the side of a convolution that has its strides."""
+    weight = call.arguments.get("weight")
+    return as_attribute(weight.shape[1]) if weight is not None and weight.dim() > 2 else ()
 
 
 def _magnitude(value: Any, order: float = math.inf) -> float | None:
@@ -212,6 +213,7 @@ _ATTRIBUTES: Mapping[str, Callable[[Call], Attribute]] = {
     "padding": _largest("padding"),
     "equal_strides": lambda call: truth(len(set(map(str, _sizes(call, "stride")))) < 2),
     "channels": _channels,
+    "finite": lambda call: [UNKNOWN],  # the eager stage looks before it matches
     "magnitude": _first_magnitude,
     "quotient": _headroom,
 }

@@ -6,6 +6,7 @@ TorchScript, the calls of compiled graphs, and those that autograd makes itself.
 
 from __future__ import annotations
 
+import cmath
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from safecast.frameworks import Guard
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.calls import Call, named_arguments
 from safecast.frameworks.torch.convolutions import Padding
-from safecast.frameworks.torch.mishaps import warn_unguarded
+from safecast.frameworks.torch.mishaps import surviving, warn_unguarded
 from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.remedies.kernels import SCREENS, Arguments, Kernel
 from safecast.frameworks.torch.stages import Stages, remedy_of
@@ -114,11 +115,14 @@ def _taking_numbers(behind: Function) -> Function:
 
 def _wrapped(number: Any, beside: Any) -> Any:
     dtype = torch.result_type(beside, number)
-    try:
-        return torch.scalar_tensor(number, dtype=dtype, device="cpu")
-    except RuntimeError:  # it does not fit, and a kernel would cast it without complaint
-        exact = torch.float64 if isinstance(number, float) else None
-        return torch.tensor(number, dtype=exact, device="cpu").to(dtype)
+    return _scalar(number, dtype) if number else _scalar.__wrapped__(number, dtype)  # 0.0 == -0.0
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _scalar(number: Any, dtype: Any) -> Any:
+    """By way of a cast, which is how a kernel takes a number that does not fit."""
+    exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    return torch.tensor(number, dtype=exact, device="cpu").to(dtype)
 
 
 def _inputs(op: Any) -> list[tuple[str, str]]:
@@ -152,31 +156,48 @@ def _guarding(
     run_pure: Function,
     behind: Function,
 ) -> Function:
-    matcher = stages["kernels"]
-    named = [rule for rule in stages.of("kernels") if any(name in p.ops for p in rule.match)]
-    screens = list({SCREENS[rule.remedy.name]: None for rule in named})
+    named = [(r, p) for r in stages.of("kernels") for p in r.match if name in p.ops]
+    screens = list({SCREENS[rule.remedy.name]: None for rule, _ in named})
+    needs_non_finite = all(("finite", {"false"}) in pattern.attrs for _, pattern in named)
 
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
-        matches = []
-        try:
-            for screen in screens:
-                if screen(arguments, options):
-                    given: Arguments = named_arguments(op, arguments, options)
-                    given = {
-                        key: value for key, value in given.items() if key != "out" or op is pure
-                    }
-                    matches = matcher.find(Call(name, given))
-                    break
-        except Exception as error:
-            warn_unguarded(f"this call of {name}", error)
-        if not matches or not (rules := [rule for _, rule in matches if guard.fire(rule)]):
+        for screen in screens:
+            if screen(arguments, options):
+                break
+        else:
             return behind(keys, *arguments, **options)
-        cured = _by_name(pure, behind if op is pure else run_pure, keys)
-        for rule in rules:
-            cured = functools.partial(remedy_of(rule), cured, **rule.remedy.arguments)
-        result = cured(given)
-        # The form that was called checks and resizes the destination, as ever.
-        return result if op is pure else behind(keys, *arguments, **options).copy_(result)
+        # Looking at the result costs far less than matching does.
+        if needs_non_finite and op is pure:
+            result = behind(keys, *arguments, **options)
+            if cmath.isfinite(result.sum().item()):
+                return result
+        elif needs_non_finite and not options.keys() - {"out"}:
+            result, destination = run_pure(keys, *arguments), options.get("out", arguments[0])
+            fits = (result.dtype, result.shape) == (destination.dtype, destination.shape)
+            if fits and cmath.isfinite(result.sum().item()):
+                return destination.copy_(result)
+        return matched(keys, arguments, options)
+
+    def matched(keys: Any, arguments: tuple[Any, ...], options: Arguments) -> Any:
+        given = named_arguments(op, arguments, options)
+        if op is not pure:
+            given.pop("out", None)
+        matches = []
+        with surviving(f"this call of {name}"):
+            matches = stages["kernels"].find(Call(name, given))
+        if rules := [rule for _, rule in matches if guard.fire(rule)]:
+            cured = _by_name(pure, behind if op is pure else run_pure, keys)
+            for rule in rules:
+                cured = functools.partial(remedy_of(rule), cured, **rule.remedy.arguments)
+            try:
+                result = cured(given)
+            except Exception as error:
+                result = behind(keys, *arguments, **options)  # a bad call raises its own error
+                warn_unguarded(f"this call of {name}", error)
+                return result
+            # The form that was called checks and resizes the destination, as ever.
+            return result if op is pure else behind(keys, *arguments, **options).copy_(result)
+        return behind(keys, *arguments, **options)
 
     return kernel
 

@@ -69,12 +69,13 @@ def _tile(original: Function, selector: Any, bodies: list[Any], sizes: list[Any]
     return (steps[1:], axes[1:], *chosen[2:]) if _is_declined("tile_2d", describe) else chosen
 
 
-def _fuse(original: Function, scheduling: Any, first: Any, second: Any) -> Any:
+def _fuse(original: Function, scheduling: Any, fused: Any) -> Any:
     def describe() -> Choice:
-        mutates = private.loop_mutates(first) or private.loop_mutates(second)
-        return (first, second), {"mutates": truth(mutates)}
+        return [fused], {"mutates": truth(private.has_renamed_buffer(fused))}
 
-    return original(scheduling, first, second) and not _is_declined("outer_loop_fusion", describe)
+    if _is_declined("outer_loop_fusion", describe):
+        return private.generate_apart(scheduling, fused)
+    return original(scheduling, fused)
 
 
 def _share(original: Function, node: Any, kernels: list[Any], depth: int) -> Any:

@@ -24,7 +24,7 @@ FINISH_CODE = "torch._inductor.output_code:CompiledFxGraph.post_compile"
 DECOMPOSE = "torch.fx.experimental.proxy_tensor:maybe_handle_decomp"
 SPLIT_LOOP = "torch._inductor.codegen.cpp:CppScheduling.try_loop_split"
 TILE_LOOPS = "torch._inductor.codegen.cpp:TilingSelect.select_tiling"
-FUSE_LOOPS = "torch._inductor.codegen.cpp:CppScheduling.can_fuse_vertical_outer_loop"
+FUSE_LOOPS = "torch._inductor.codegen.cpp:CppScheduling.codegen_outer_loop_node"
 SHARE_BUFFER = (
     "torch._inductor.codegen.cpp:OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr"
 )
@@ -60,6 +60,10 @@ def is_operator(target: Any) -> bool:
 
 def schema(op: Any) -> Any:
     return op._schema
+
+
+def parameter_types(op: Any) -> list[tuple[str, str]]:
+    return [(parameter.name, str(parameter.type)) for parameter in op._schema.arguments]
 
 
 def overloads(name: str) -> list[Any]:
@@ -219,8 +223,23 @@ def loop_of(function: Any) -> Any:
     return arguments[0] if arguments and hasattr(arguments[0], "_body") else None
 
 
-def loop_mutates(node: Any) -> bool:
-    return any(output.get_mutations() for part in node.get_nodes() for output in part.get_outputs())
+def has_renamed_buffer(fused: Any) -> bool:
+    """True if a buffer that only these loops use is known to one of them by another name, which
+    is so if it was written in place."""
+    parts = fused.get_nodes()
+    return any(
+        all(user.node in parts for user in buffer.users)
+        and any(not user.node._body.get_all_read_expr(buffer.get_name()) for user in buffer.users)
+        for part in parts
+        if not part.is_reduction()
+        for buffer in part.get_outputs()
+    )
+
+
+def generate_apart(scheduling: Any, fused: Any) -> None:
+    with inductor_settings({"inplace_buffers": False}):
+        for node in fused.get_outer_nodes():
+            scheduling.codegen_node(node)
 
 
 def has_local_buffer() -> bool:

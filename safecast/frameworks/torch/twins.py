@@ -14,7 +14,7 @@ import torch
 
 from safecast._errors import SafecastError
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.calls import SYMBOLS, named_arguments
+from safecast.frameworks.torch.calls import SYMBOLS, named_arguments, op_name
 
 CONCEALED: dict[Any, Any] = {}
 """Each twin that is to become its op again once the passes have run, and that op."""
@@ -50,6 +50,13 @@ def _library() -> Any:
     return torch.library.Library("safecast", "FRAGMENT")
 
 
+def _form_for_numbers(op: Any, twin: Any) -> Any:
+    """The overload that declares the numbers, if there is one: AOTInductor can call no other."""
+    forms = [op, *private.overloads(op_name(op))] if op.namespace == "aten" else [op]
+    wanted = private.parameter_types(twin)
+    return next((form for form in forms if private.parameter_types(form) == wanted), op)
+
+
 @functools.cache
 def _define(twin: Twin) -> Any:
     op: Any = functools.reduce(getattr, twin.op.split("."), torch.ops)
@@ -68,7 +75,7 @@ def _define(twin: Twin) -> Any:
     torch.library.register_fake(f"safecast::{name}", call, lib=_library())
     defined = getattr(torch.ops.safecast, name).default
     if twin.to_kernel:
-        private.lower_to_kernel(defined, op)
+        private.lower_to_kernel(defined, _form_for_numbers(op, defined))
     else:
         CONCEALED[defined] = op
     return defined

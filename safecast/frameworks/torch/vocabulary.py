@@ -102,7 +102,7 @@ _ATTRIBUTES = {
     ),
     **dict.fromkeys(
         _words("""
-            covers_operand equal_strides escapes last_axis of_temporary_view on_changed_input
+            covers_operand equal_strides escapes finite last_axis of_temporary_view on_changed_input
             rounds_scale shares_writes training written_through
         """),
         TRUTH,

@@ -78,29 +78,34 @@ def positive_scale(kernel: Kernel, arguments: Arguments) -> Any:
 
 
 def _is_strided_1x1(arguments: tuple[Any, ...], options: Arguments) -> bool:
-    return bool(
-        max(arguments[4]) > 1
-        and arguments[10][1]
-        and max(arguments[2].shape[2:]) == 1
-        and not any(arguments[5])
-    )
+    _, _, weight, _, stride, padding, _, _, _, _, wanted = arguments
+    is_strided = stride and max(stride) > 1 and wanted[1] and not any(padding)
+    return bool(is_strided and max(weight.shape[2:], default=0) == 1)
 
 
 def _has_strided_rows(arguments: tuple[Any, ...], options: Arguments) -> bool:
-    return any(x.stride()[-1:] != (1,) for x in arguments[:5] if isinstance(x, torch.Tensor))
+    for operand in arguments[:5]:
+        if isinstance(operand, torch.Tensor) and operand.stride()[-1:] != (1,):
+            return True
+    return False
 
 
 def _has_floats(arguments: tuple[Any, ...], options: Arguments) -> bool:
-    return any(x.is_floating_point() for x in arguments if isinstance(x, torch.Tensor))
+    for operand in arguments:
+        if isinstance(operand, torch.Tensor) and operand.is_floating_point():
+            return True
+    return False
+
+
+def _has_no_positive_scale(arguments: tuple[Any, ...], options: Arguments) -> bool:
+    return options.get("scale") is not None and options["scale"] <= 0
 
 
 SCREENS: Mapping[str, Callable[[tuple[Any, ...], Arguments], bool]] = {
     "subsample-input": _is_strided_1x1,
     "contiguous-rows": _has_strided_rows,
     "count-rows": lambda arguments, options: bool(arguments[6]),
-    "positive-scale": lambda arguments, options: (
-        (options.get("scale") or 0) <= 0 and options.get("scale") is not None
-    ),
+    "positive-scale": _has_no_positive_scale,
     "scalar-loop": _has_floats,
     "widen": _has_floats,
 }

@@ -1,0 +1,91 @@
+"""Other members of each compiled fault's kind are cured, and their healthy neighbours untouched.
+
+The right value is that of the same program uncompiled. The rules' own probes are run elsewhere.
+"""
+
+import pytest
+
+import safecast
+
+torch = pytest.importorskip("torch", reason="torch is not installed")
+from safecast.frameworks.torch.probe import run_probe  # noqa: E402
+
+pytestmark = [
+    pytest.mark.usefixtures("compiler"),
+    pytest.mark.filterwarnings("ignore", "error::safecast.SafecastWarning"),
+]
+
+ROWS = "x = distinct(6, 20); rows = tensor([0, 4]); new = integers(2, 20)"
+HEADS = "; ".join(f"{name} = integers(4, 4, 4, 8, seed={n})" for n, name in enumerate("qkv"))
+ATTEND = "({} @ {} / 4.0).softmax(-1) @ v.transpose(1, 2)"
+KINDS = {
+    "shift of columns": ("x = distinct(6, 40).long()", "x[:, 1:] = x[:, :-1].clone(); x"),
+    "shift of a temporary": (ROWS, "y = x * 2; y[1:] = y[:-1].clone(); y"),
+    "swap": ("a = distinct(40); b = integers(40)", "t = a.clone(); a.copy_(b); b.copy_(t); a, b"),
+    "roll after a scatter": (ROWS, "x.index_copy_(0, rows, new); x.copy_(x.roll(1, 0) + 1); x"),
+    "division by ones": ("x = distinct(5).double()", "(x / ones_like(x))[1:]"),
+    "neutral numbers": ("x = distinct(5).long()", "x + 0, x * 1"),
+    "stored index_put": (ROWS, "y = x.index_put((rows,), new); x.copy_(y); y"),
+    "clone between writes": (ROWS, "x.index_fill_(0, rows, 9); y = x.clone(); x.clamp_(0, 3); y"),
+    "write after dropout": (ROWS, "y = dropout(x, 0.5, training=False); x.add_(1); y * 2"),
+    "unfold of a temporary": (ROWS, "y = x * 2; y.unfold(1, 3, 4)[:, :, 0].zero_(); y"),
+    "argmin of halves": ("x = distinct(3, 7).half()", "(x.t() + 1).argmin(keepdim=True)"),
+    "bytes by row": ("x = (distinct(3, 40) + 7).byte()", "x.amin(1), (-x.char()).amax(1)"),
+    "remainder in place": ("x = distinct(32).double() * 1e21", "x.remainder_(7.0)"),
+    "remainder of integers by a float": ("x = distinct(32).long() * 1073741824", "x % 7.0"),
+    "cropped repeat": ("x = distinct(8, 1)", "x.expand(8, 16).flatten()[:100] + 0.5"),
+    "keys moved otherwise": (
+        HEADS,
+        ATTEND.format("q.transpose(1, 2)", "k.permute(2, 1, 0, 3).transpose(2, 3)"),
+    ),
+    "changing delta": (
+        ["x = integers(8); s = 1.5", "s = 2.5", "s = 3.5"],
+        "huber_loss(x * s, x.flip(0), delta=s + 0.1)",
+    ),
+    "dynamic interpolation": (
+        ["x = distinct(1, 2, 30, 3)", "x = distinct(1, 2, 20, 3)", "x = distinct(1, 2, 4, 3)"],
+        "interpolate(x, scale_factor=(1.2, 2.0))",
+    ),
+}  # fmt: skip
+CACHE = "cache = integers(2, 8, 4); key = integers(2, 1, 4); at = tensor([3])"
+HEALTHY = {
+    "cache that is read": (CACHE, "cache.index_copy_(1, at, key); (cache * key).sum(1), cache"),
+    "view of a cache": (CACHE, "cache[:, 3:4] = key; cache[:, :4]"),
+    "optimiser step": (
+        "p = integers(9); g = distinct(9); m = ones(9)",
+        "_foreach_mul_([m], 0.5); _foreach_add_([m], [g]); _foreach_add_([p], [m], alpha=-0.5); p",
+    ),
+    "usual attention": (
+        HEADS,
+        ATTEND.format("q.transpose(1, 2)", "k.transpose(1, 2).transpose(2, 3)"),
+    ),
+    "scale of one inside": (ROWS, "(x.sin() * 1.0).cos()"),
+    "residual after dropout": (ROWS, "y = dropout(x.sin(), 0.5, False); y.add_(x); y"),
+    "whole scale": ("x = distinct(1, 2, 3, 3)", "interpolate(x, scale_factor=2.0)"),
+    "index arithmetic": (ROWS, "x.argmax(1) % 3 // 2"),
+}
+
+
+def probe_of(inputs, program):
+    return {"inputs": [inputs] if isinstance(inputs, str) else inputs, "program": program}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_member_of_a_kind_is_right(kind):
+    safecast.install()
+    assert run_probe(probe_of(*KINDS[kind])) is None
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_no_rule_fires_on_a_healthy_program(name, fired):
+    safecast.install()
+    assert run_probe(probe_of(*HEALTHY[name])) is None
+    assert fired() == set()
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.3])
+@pytest.mark.parametrize("draw", ["dropout(x, 0.5)", "x * randn_like(x)", "x * bernoulli(x / 2)"])
+def test_backward_pass_sees_what_was_drawn(draw, budget):
+    safecast.install()
+    probe = {**probe_of("x = ones(64)", draw), "gradient": True, "memory_budget": budget}
+    assert run_probe({**probe, "holds": "gradient == result * cotangent"}) is None
