@@ -16,6 +16,8 @@ from safecast.table.graph import UNKNOWN, Attribute
 from safecast.table.model import DYNAMIC, TensorType
 
 NO_TENSOR = TensorType("", ())
+FROM_DATA = ("finite", "magnitude", "quotient")
+"""The attributes that turn on the elements of a tensor."""
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from safecast.frameworks import Guard
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.eager import DISPATCHER
+from safecast.frameworks.torch.dispatcher import DISPATCHER
 from safecast.frameworks.torch.facts import FAST_MATH
 from safecast.frameworks.torch.mishaps import surviving
 from safecast.frameworks.torch.private import Function

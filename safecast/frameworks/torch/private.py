@@ -83,7 +83,7 @@ def kernel_behind(op: Any, key: str) -> Function:
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         redispatch = op._handle.redispatch_boxed
         return lambda keys, *arguments: redispatch(keys & below, *arguments)
-    if has_kernel(op, key):
+    if has_kernel(op, key) or hasattr(torch.library, "get_kernel"):  # since 2.9
         call: Function = torch.library.get_kernel(op, key).call_boxed
         return call
     by_key, composite = op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd

@@ -177,7 +177,7 @@ VOCABULARY = Vocabulary(
     probe_optional={
         "inputs": list[str],
         **dict.fromkeys(("program", "expect", "holds"), str),
-        **dict.fromkeys(("compiled", "gradient", "corrupts_memory"), bool),
+        **dict.fromkeys(("compiled", "gradient"), bool),
         "threads": int,
         "memory_budget": float,
         "op": frozenset(_CONVOLUTIONS),
