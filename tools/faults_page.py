@@ -22,7 +22,7 @@ def page() -> str:
     for framework, gaps in all_gaps().items():
         package = all_frameworks()[framework].distribution
         lines += [f"| {g['symptom']} | {package} `{g['versions']}` | {g['reason']} |" for g in gaps]
-    return "\n".join(lines).replace("*", "\\*") + "\n"
+    return lines[0] + "\n" + "\n".join(lines[1:]).replace("*", "\\*") + "\n"
 
 
 def _row(rule: Rule) -> str:

@@ -45,6 +45,7 @@ def measure(python: lab.Interpreter, title: str, ids: list[str]) -> dict[str, An
 
 
 def merge(record: Record, cpu: str, release: str, cell: dict[str, Any]) -> None:
+    cpu += "-avx512" if "avx512f" in cell["features"] else ""  # other kernels, so other faults
     before = list(record.releases)
     record.releases = sorted({*before, release}, key=parse_version)
     own = record.cpus.setdefault(cpu, CpuRecord("", ""))
