@@ -27,7 +27,20 @@ def test_it_is_checked_and_then_guarded_without_a_warning(safecast):
 def test_verify_finds_its_fault(safecast):
     done = safecast("verify", "--json", "model.py")
     assert (done.returncode, json.loads(done.stdout)["findings"][0]["ops"]) == (1, ["abs", "neg"])
-    assert safecast("verify", "model.py", SAFECAST_RULES=RULE).returncode == 0
+    done = safecast("verify", "model.py", SAFECAST_RULES=RULE)
+    assert done.returncode == 0
+    assert done.stdout.splitlines()[-2:] == [
+        "neg-after-abs fired; its cure changed the result",
+        "0 findings in 1 compiled program; 1 of 1 call examined, "
+        "and 100% of the sampled work judged.",
+    ]
+
+
+def test_a_run_in_which_nothing_was_judged_does_not_pass(safecast, write):
+    write("idle.py", "import toyc")
+    assert safecast("verify", "idle.py").returncode == 4
+    assert safecast("verify", "--min-coverage", "0", "idle.py").returncode == 0
+    assert safecast("verify", "--min-coverage", "101", "idle.py").returncode == 2
 
 
 def test_diagnose_writes_a_rule_that_cures_it(safecast, python, toy):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safecast.cli import _shared, verify
+from safecast.diagnose.coverage import percent
 
 if TYPE_CHECKING:
     from safecast.diagnose.model import Finding
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         prepare_folder(args.out)
         with Session(args.budget, args.hang_after, verify.progress_printer()) as session:
             session.stop_at_signals()
-            diagnosis = Diagnosis(session, launch)
+            diagnosis = Diagnosis(session, launch, args.min_coverage)
             diagnosis.run()
             files = write_folder(diagnosis.findings, args.out, args.keep_data)
         last_words = tail(output, _OUTPUT_SHOWN)
@@ -110,14 +111,17 @@ def _print(diagnosis: Diagnosis, files: list[Path], keep_data: bool) -> None:
 
 def _conclusion(diagnosis: Diagnosis) -> str:
     ending = diagnosis.last_run.ending
+    judged = f"{percent(diagnosis.last_run.coverage.share)} of the sampled work"
     if diagnosis.verdict == "own bug" and diagnosis.has_rules:
         return f"The fault is cured, but the program still {ending}, for a reason of its own."
     return {
-        "healthy": "No fault of the compiler was found, so no rule was written.",
-        "own bug": f"The program {ending}, and no fault of the compiler was found. The cause seems "
-        "to lie in the program itself, so no rule was written.",
+        "healthy": f"No fault of the compiler was found in the {judged} that was judged, so no "
+        "rule was written.",
+        "own bug": f"The program {ending}, and no fault of the compiler was found in the {judged} "
+        "that was judged. The cause seems to lie in the program itself, so no rule was written.",
         "known": "The table has this fault already, so no rule was written for it.",
         "cured": "Cured.",
         "no remedy": "No remedy works on this fault, so no rule was written for it.",
-        "unfinished": f"The search is unfinished. The program {ending or 'was still running'}.",
+        "unfinished": f"The search is unfinished. The program {ending or 'was still running'}, "
+        f"and {judged} was judged.",
     }[diagnosis.verdict]

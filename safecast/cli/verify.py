@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from safecast._errors import SafecastError
 from safecast.cli import _shared
+from safecast.cli._shared import count
+from safecast.diagnose.coverage import percent
 from safecast.frameworks import all_frameworks
 from safecast.guard.decide import load_table
 from safecast.guard.settings import Settings
@@ -23,6 +25,11 @@ if TYPE_CHECKING:
 
 FOUND, PROGRAM_FAILED, UNFINISHED, INTERRUPTED = 1, 3, 4, 130
 _NAMES_SHOWN = 3
+_EFFECTS = {
+    True: "its cure changed the result",
+    False: "its cure changed no bit of the calls examined",
+    None: "whether its cure changed the result is not known",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +55,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="judge the Nth call of each program too, beside calls 1, 8, 64 and 512",
     )
+    parser.add_argument(
+        "--min-coverage",
+        type=percentage,
+        default=0.5,
+        metavar="PERCENT",
+        help="exit with 4 if less of the work than this was judged (default: 50)",
+    )
     _shared.add_program_arguments(parser)
+
+
+def percentage(text: str) -> float:
+    if not 0 <= (number := float(text.removesuffix("%"))) <= 100:
+        raise ValueError(text)
+    return number / 100
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -99,7 +119,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         _shared.print_json({**describe(result), "stopped_by": session.stopped_by})
     else:
-        _print(result, session.stopped_by)
+        _print(result, session.stopped_by, args.min_coverage)
     if result.findings or result.refusals:
         return FOUND
     if session.stopped_by == "interrupt":
@@ -108,7 +128,7 @@ def run(args: argparse.Namespace) -> int:
         return UNFINISHED
     if result.ending.returncode:
         return PROGRAM_FAILED
-    return UNFINISHED if result.unjudged and not result.calls_judged else 0
+    return UNFINISHED if result.coverage.share < args.min_coverage else 0
 
 
 def describe(result: Verification) -> dict[str, Any]:
@@ -117,6 +137,11 @@ def describe(result: Verification) -> dict[str, Any]:
         "programs": result.programs,
         "calls": result.calls,
         "calls_judged": result.calls_judged,
+        "coverage": result.coverage.share,
+        "rules_fired": [
+            {"rule": rule, "changed_result": effect}
+            for rule, effect in result.cure_effects().items()
+        ],
         "findings": list(map(describe_finding, result.findings)),
         "refusals": result.refusals,
         "not_judged": [
@@ -160,29 +185,30 @@ def print_finding(finding: Finding) -> None:
 def print_unjudged(result: Verification) -> None:
     for reason, programs in result.unjudged.items():
         names = _some(list(dict.fromkeys(programs.values())), _NAMES_SHOWN)
-        print(f"not judged, in {_count(len(programs), 'program')}: {reason}\n  {names}")
+        print(f"not judged, in {count(len(programs), 'program')}: {reason}\n  {names}")
 
 
-def _print(result: Verification, stopped_by: str | None) -> None:
+def _print(result: Verification, stopped_by: str | None, min_coverage: float) -> None:
     for finding in result.findings:
         print_finding(finding)
     for refusal in result.refusals:
         print(refusal)
+    for rule, effect in result.cure_effects().items():
+        print(f"{rule} fired; {_EFFECTS[effect]}")
     print_unjudged(result)
     if stopped_by:
         print(f"Stopped early ({stopped_by}).")
     if result.ending and result.ending.returncode != 0:
         print(f"The program {result.ending}.")
+    share = result.coverage.share
     print(
-        f"{_count(len(result.findings) + len(result.refusals), 'finding')} in "
-        f"{_count(result.programs, 'compiled program')}; "
-        f"{result.calls_judged} of {_count(result.calls, 'call')} examined."
+        f"{count(len(result.findings) + len(result.refusals), 'finding')} in "
+        f"{count(result.programs, 'compiled program')}; "
+        f"{result.calls_judged} of {count(result.calls, 'call')} examined, "
+        f"and {percent(share)} of the sampled work judged"
+        + (f", which is less than {percent(min_coverage)}." if share < min_coverage else ".")
     )
 
 
 def _some(items: list[str], most: int) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -7,9 +7,10 @@ import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Generic
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, final
 
 from safecast.diagnose.model import (
+    Assessment,
     Case,
     Description,
     Draft,
@@ -86,11 +87,28 @@ class Backend(ABC, Generic[P]):
         failure = self.test(case)
         return Finding(self, case, failure) if failure else None
 
+    def work(self, program: P) -> float:
+        """The size of one call, in a unit of the backend's own. It weighs the call in coverage."""
+        return len(self.outline(program))
+
+    def assess(self, case: Case[P], outputs: list[Any] | None) -> Assessment:
+        """Judges one call. `outputs` are what the user's process got, if they were recorded."""
+        work = self.work(case.program)
+        return Assessment(self.replay(case), work, work)
+
+    @final
     def examine(
         self, case: Case[P], outputs: list[Any] | None, leave: Callable[[str], None]
     ) -> Finding | None:
-        """`outputs` are what the user's process got. `leave` is told what could not be judged."""
-        return self.replay(case)
+        """`assess`, for a caller that only wants `leave` to be told of each gap."""
+        assessment = self.assess(case, outputs)
+        for gap in assessment.gaps:
+            leave(gap)
+        return assessment.finding
+
+    def cure_changes_result(self, case: Case[P], rule_id: str) -> bool | None:
+        """Whether any bit of the outcome differs without that rule. None if that is unknown."""
+        return True if self.without(rule_id).test(case) else None
 
     def test_of_variants(self, finding: Finding) -> Callable[[Case[P]], Failure | None]:
         """The test for the shrinker's edits of this finding."""
@@ -116,6 +134,10 @@ class Backend(ABC, Generic[P]):
 
     def under(self, settings: Settings) -> Backend[P]:
         return replace(self, settings=settings)
+
+    def without(self, rule_id: str) -> Backend[P]:
+        off, forced = self.settings.disable | {rule_id}, self.settings.force - {rule_id}
+        return self.under(replace(self.settings, disable=off, force=forced))
 
     def passes(self, case: Case[P]) -> bool:
         with contextlib.suppress(Inconclusive):

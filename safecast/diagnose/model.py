@@ -78,6 +78,19 @@ class Description:
     """It fails only on numbers of the user's."""
 
 
+@dataclass(frozen=True)
+class Assessment:
+    """What came of judging one call."""
+
+    finding: Finding | None = None
+    work: float = 1.0
+    """All that the call did, in the unit of `Backend.work`."""
+    judged: float = 1.0
+    """The part of `work` in which a wrong value would have been seen."""
+    gaps: Sequence[str] = ()
+    """Why the rest was not judged, for the user."""
+
+
 @dataclass(eq=False)
 class Finding:
     """One fault. Filled in as the work goes on, so that it holds good whenever that stops."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import itertools
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +19,7 @@ from safecast.diagnose.recording import CALLS_VARIABLE, COMPILING, Compiled, Jou
 from safecast.frameworks import Framework, all_frameworks
 from safecast.guard.children import JOURNAL_VARIABLE
 from safecast.guard.source import calling_line
+from safecast.guard.state import firings
 
 SAMPLED_CALLS = frozenset({1, 8, 64, 512})
 MAX_CALL_BYTES = 512 * 2**20
@@ -47,6 +50,7 @@ def start_recorders() -> None:
 
 def _start(framework: Framework, _module: object) -> None:
     recorder = Recorder(framework.name, Journal(Path(os.environ[JOURNAL_VARIABLE])))
+    atexit.register(lambda: recorder.note_firings(Entry(), COMPILING, Counter()))
     try:
         framework.part("diagnose").BACKEND.record(recorder)
     except Exception as error:
@@ -88,6 +92,7 @@ class Recorder:
     def busy(self, entry: Entry, call: int) -> Iterator[None]:
         """Tells, should the process die or hang, what it was doing."""
         self._journal.set_status(entry.number, call)
+        before = firings() if call == COMPILING or call in self._sampled else None
         try:
             yield
         except Exception as error:
@@ -95,6 +100,13 @@ class Recorder:
             raise
         finally:
             self._journal.set_status(0)
+            if before is not None:
+                self.note_firings(entry, call, before)
+
+    def note_firings(self, entry: Entry, call: int, before: Counter[str]) -> None:
+        if fired := firings() - before:
+            with contextlib.suppress(OSError):
+                self._journal.write(entry.key, call, "fired", fired)
 
     def note_error(self, entry: Entry, call: int, error: Exception) -> None:
         if call == COMPILING or call in self._sampled or not self._journal.entries("error"):

@@ -15,8 +15,8 @@ _MOST_FAULTS, _GRACE_SECONDS = 8, 15.0
 
 
 class Diagnosis:
-    def __init__(self, session: Session, launch: Launch) -> None:
-        self._session, self._launch = session, launch
+    def __init__(self, session: Session, launch: Launch, min_coverage: float) -> None:
+        self._session, self._launch, self._min_coverage = session, launch, min_coverage
         self.verdict = "unfinished"
         """Or "healthy", "own bug", "known", "cured" or "no remedy"."""
         self.findings: list[Finding] = []
@@ -36,9 +36,9 @@ class Diagnosis:
     def _verdict(self) -> str:
         run = self._verify(self._launch)
         if not (run.findings or run.refusals or run.returncode != 0):
-            if run.unjudged and not run.calls_judged:
-                return "unfinished"
-            return "known" if self._table_is_needed() else "healthy"
+            if self._table_is_needed():
+                return "known"
+            return "unfinished" if run.coverage.share < self._min_coverage else "healthy"
         while run.findings:
             self.findings.append(finding := run.findings[0])
             if not finding.replays or len(self.findings) > _MOST_FAULTS:

@@ -5,25 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from safecast.guard.decide import current_evidence, decide, load_table
-from safecast.guard.settings import Settings
-
 pytest.importorskip("jax", reason="verify and diagnose are for JAX programs")
-
-
-@pytest.fixture
-def needs_fault():
-    """`needs_fault(id)` gives the table's rule, or skips if the installed jax lacks its fault."""
-
-    def rule_named(identifier):
-        table = load_table(Settings())
-        rule = table.rules[identifier]
-        state, reason, _ = decide(rule, current_evidence(table)["jax"], Settings())
-        if state != "active":
-            pytest.skip(f"this jax does not have {identifier}: {reason}")
-        return rule
-
-    return rule_named
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import numpy as np
 
 from safecast.diagnose.backend import Backend
 from safecast.diagnose.model import (
+    Assessment,
     Case,
     Description,
     Draft,
@@ -77,10 +78,11 @@ class JaxBackend(Backend[Block]):
     def replay(self, case: BlockCase) -> Finding | None:
         return examiner.replay(self, case)
 
-    def examine(
-        self, case: BlockCase, outputs: list[Any] | None, leave: Callable[[str], None]
-    ) -> Finding | None:
-        return examiner.Examiner(self, leave).examine(case, outputs)
+    def assess(self, case: BlockCase, outputs: list[Any] | None) -> Assessment:
+        gaps: list[str] = []
+        finding = examiner.Examiner(self, gaps.append).examine(case, outputs)
+        work = self.work(case.program)
+        return Assessment(finding, work, 0 if gaps else work, gaps)
 
     def test_of_variants(self, finding: Finding) -> Callable[[BlockCase], Failure | None]:
         return shrink_ops.ImpatientTest(self.bench, finding)
