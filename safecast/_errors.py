@@ -26,6 +26,8 @@ def unknown(kind: str, word: str, valid: Iterable[str]) -> str:
     """The message for a word outside its vocabulary, with the nearest valid one."""
     import difflib
 
-    nearest = difflib.get_close_matches(word[:100], sorted(valid), n=1, cutoff=0)
+    choices = sorted(valid)
+    completions = [choice for choice in choices if choice.startswith(word)]
+    nearest = difflib.get_close_matches(word[:100], completions or choices, n=1, cutoff=0)
     advice = f"the nearest valid one is {nearest[0]!r}" if nearest else "none is valid here"
     return f"unknown {kind} {word[:100]!r}; {advice}"

@@ -60,6 +60,12 @@ def test_the_sve_rule_needs_the_feature_and_the_release(cpuinfo, version, affect
     assert is_affected("sve-bf16-convert", machine, version) is affected
 
 
+@pytest.fixture(autouse=True)
+def before_the_backend_starts(monkeypatch):
+    """Afterwards XLA_FLAGS no longer counts, and an earlier test may have started it."""
+    monkeypatch.setattr("safecast.frameworks.jax.facts._flags_at_start", None)
+
+
 def test_lifting_xlas_cap_brings_the_sve_rule_back(monkeypatch):
     machine = linux.from_cpuinfo("aarch64", NEOVERSE_N2)
     assert not is_affected("sve-bf16-convert", machine, "0.6.0")

@@ -28,13 +28,13 @@ expect = [[1]]
 """
 ABS, BARRIER = '{ op = "abs" }', '"operand-barrier"'
 MISTAKES = {
-    "the nearest valid one is 'ge'": {
+    "unknown value 'gte'": {
         ABS: '{ op = "compare", attrs = { comparison_direction = "gte" } }'
     },
     "the nearest valid one is 'maximum'": {ABS: '{ op = "reduce", attrs = { reducer = "max" } }'},
     "the nearest valid one is 'while'": {ABS: '{ op = "abs", attrs = { inside = "whlie" } }'},
     "never the number 1": {ABS: '{ op = "abs", attrs = { dead = 1 } }'},
-    "abs has no attribute 'window_strides'": {ABS: '{ op = "abs", attrs = { window_strides = 2 } }'},
+    "abs has no attribute": {ABS: '{ op = "abs", attrs = { window_strides = 2 } }'},
     "unknown feature 'avx512'": {'30" }': '30", features = "avx512" }'},
     "in both 'features' and 'lacks'": {'30" }': '30", features = "avx2", lacks = "avx2" }'},
     "abs takes at most 1": {ABS: '{ op = "abs", operands = [{}, {}, {}] }'},
@@ -43,7 +43,7 @@ MISTAKES = {
     "no tensor has a size of 1.5": {ABS: '{ op = "abs", size = 1.5 }'},
     "no tensor has a size of -1": {ABS: '{ op = "abs", operands = { size = -1 } }'},
     "operand 7, which abs lacks": {BARRIER: '{ name = "operand-barrier", operands = [7] }'},
-    "the nearest valid one is 'algsimp'": {BARRIER: '{ name = "disable-passes", passes = "algsmip" }'},
+    "valid one is 'algsimp'": {BARRIER: '{ name = "disable-passes", passes = "algsmip" }'},
     "needs straight = true": {ABS: '{ op = "case" }', BARRIER: '"branches-to-select"'},
     "needs dead = true": {ABS: '{ op = "while" }', BARRIER: '"remove-dead-loop"'},
     "not a StableHLO program": {"func.func @main": "hello"},

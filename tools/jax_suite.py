@@ -1,6 +1,6 @@
-"""Runs JAX's own tests unguarded and with every rewrite forced on, and compares the outcomes.
+"""Runs JAX's own tests on four host devices, unguarded and guarded, and compares the outcomes.
 
-    python -m tools.jax_suite PATH [--sample N] [--seed S]
+    python -m tools.jax_suite PATH [--sample N] [--seed S] [--also WORD] [--force] [--files ...]
 
 PATH is the tests folder of a JAX checkout at the installed release. Needs pytest and absl-py.
 This module is also the pytest plugin that draws the sample and records the outcomes.
@@ -20,15 +20,15 @@ from pathlib import Path
 from typing import Any
 
 import safecast
-from safecast.frameworks.jax.remedies import REWRITES
+from safecast.frameworks.jax.remedies.rewrite import REWRITES
 from tools import lab, matrix
 
-FILES = ("lax_test", "lax_numpy_operators_test", "lax_numpy_reducers_test", "dtypes_test")
+FILES = ["pjit_test", "shard_map_test", "lax_test"]
 _outcomes: dict[str, str] = {}
 
 
 def pytest_addoption(parser: Any) -> None:
-    for name in ("--sample", "--seed", "--record"):
+    for name in ("--sample", "--seed", "--also", "--record"):
         parser.addoption(name)
 
 
@@ -38,8 +38,10 @@ def pytest_configure() -> None:
 
 def pytest_collection_modifyitems(config: Any, items: list[Any]) -> None:
     count = min(int(config.getoption("sample")), len(items))
-    chosen = random.Random(config.getoption("seed")).sample(range(len(items)), count)
-    print(f"{count} of {len(items)} tests")
+    chosen = set(random.Random(config.getoption("seed")).sample(range(len(items)), count))
+    if word := config.getoption("also"):
+        chosen.update(index for index, item in enumerate(items) if word in item.name)
+    print(f"{len(chosen)} of {len(items)} tests")
     items[:] = [items[index] for index in sorted(chosen)]
 
 
@@ -57,9 +59,11 @@ def run(args: argparse.Namespace, **switches: str) -> tuple[dict[str, str], dict
     with tempfile.NamedTemporaryFile() as record:
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "tools.jax_suite"]
         command += [f"--sample={args.sample}", f"--seed={args.seed}", f"--record={record.name}"]
-        command += ["-W", "error::safecast.SafecastWarning", *(f"{name}.py" for name in FILES)]
+        command += [f"--also={args.also}", "-W", "error::safecast.SafecastWarning"]
+        command += [f"{name}.py" for name in args.files]
         path = os.pathsep.join([str(lab.CHECKOUT), os.environ.get("PYTHONPATH", "")])
         env = {**os.environ, "PYTHONPATH": path, "PYTHONHASHSEED": "0", **switches}
+        env["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
         subprocess.run(command, cwd=args.path, env=env, check=False)
         outcomes, fired = json.load(record)
     return outcomes, fired
@@ -70,14 +74,17 @@ def main() -> int:
     parser.add_argument("path")
     parser.add_argument("--sample", type=int, default=sys.maxsize)
     parser.add_argument("--seed", default="0")
+    parser.add_argument("--also", default="", help="add the tests whose names hold this word")
+    parser.add_argument("--force", action="store_true", help="turn every rewriting rule on")
+    parser.add_argument("--files", nargs="+", default=FILES)
     args = parser.parse_args()
-    rewriting = [name for name, rule in matrix.RULES.items() if rule.remedy.name in REWRITES]
+    forced = [r.id for r in matrix.TABLE.of("jax") if args.force and r.remedy.name in REWRITES]
     plain, _ = run(args, SAFECAST_DISABLE="1")
-    guarded, fired = run(args, SAFECAST_FORCE=",".join(rewriting))
+    guarded, fired = run(args, SAFECAST_FORCE=",".join(forced))
     changed = [name for name in plain if plain[name] != guarded.get(name)]
     print(f"unguarded: {dict(Counter(plain.values()))}")
     print(f"guarded:   {dict(Counter(guarded.values()))}")
-    print(f"{len(fired)} of {len(rewriting)} rules fired, {sum(fired.values())} times: {fired}")
+    print(f"{len(fired)} rules fired, {sum(fired.values())} times: {fired}")
     for name in changed:
         print(f"{name}: {plain[name]} unguarded, {guarded.get(name)} guarded")
     return int(bool(changed))

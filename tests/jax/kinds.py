@@ -261,10 +261,13 @@ def add_fused_reduction_kinds():
         kind(f"hinge along {axis}",
              lambda a, b, n=axis: numpy_of(a).maximum(a[:, None] - b, 0).sum(n), a, b)  # fmt: skip
         kind(f"uint8 min-plus along {axis}", lambda d, n=axis: (d[:, :, None] + d).min(n), octets)
+
+    def clipped_sums(x):
+        return numpy_of(x).minimum(numpy_of(x).maximum(0, x), 1).astype(np.float32).sum(1)
+
     for dtype, length in itertools.product((np.float32, ml_dtypes.bfloat16), (1, 3, 67)):
         x = np.resize(np.array([np.nan, 1, -1, 2, 1], dtype), (4099, length))
-        kind(f"{x.dtype} clipped rows of {length}",
-             lambda x: numpy_of(x).minimum(numpy_of(x).maximum(0, x), 1).astype(np.float32).sum(1), x)  # fmt: skip
+        kind(f"{x.dtype} clipped rows of {length}", clipped_sums, x)
 
 
 def add_softmax_kinds():

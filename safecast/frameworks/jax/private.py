@@ -108,7 +108,7 @@ def at_backend_start(callback: Callable[[], None]) -> None:
         bridge._init_backend = start_once
 
 
-class Call:
+class Invocation:
     """One call of an executable, about to happen."""
 
     def __init__(self, runner: Any, args: tuple[Any, ...], proceed: Callable[..., Any]) -> None:
@@ -131,7 +131,7 @@ class Call:
         return None if self.runner.mut else [getattr(r, "_base_array", r) for r in results]
 
 
-def intercept_calls(handler: Callable[[Call], list[Any]]) -> None:
+def intercept_calls(handler: Callable[[Invocation], list[Any]]) -> None:
     """For the rest of the process. Turns off C++ dispatch, which would bypass the handler."""
     pxla: Any = importlib.import_module("jax._src.interpreters.pxla")
     pjit: Any = importlib.import_module("jax._src.pjit")
@@ -139,4 +139,9 @@ def intercept_calls(handler: Callable[[Call], list[Any]]) -> None:
     for owner, name in ((pjit, "_get_fastpath_data"), (pxla.MeshExecutable, "create_cpp_call")):
         getattr(owner, name)  # fails if it has moved
         setattr(owner, name, lambda *args, **kwargs: None)
-    pxla.ExecuteReplicated.__call__ = lambda runner, *args: handler(Call(runner, args, proceed))
+    pxla.ExecuteReplicated.__call__ = lambda runner, *args: handler(
+        Invocation(runner, args, proceed)
+    )
+
+
+Call = Invocation

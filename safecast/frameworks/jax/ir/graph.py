@@ -84,6 +84,7 @@ class Graph:
         self._returned: dict[Any, list[list[Any]]] = {}
         self._counters: dict[Any, Counter | None] = {}
         self._aliases: dict[Any, list[Any] | None] = {}
+        self._remainders: dict[Any, list[Any]] = {}
         self._may_be: dict[float | None, dict[Any, bool]] = defaultdict(dict)
         self._enclosing: dict[Any, frozenset[str]] = {}
 
@@ -113,10 +114,14 @@ class Graph:
         if value not in self._aliases:
             found = self.copies(value)
             if found is None and (op := producer(value)) is not None:
-                name = self.name(op)
-                found = remainder_of(self, op, name) or rearranged_by(self, op, name)
+                found = self.remainder(op) or rearranged_by(self, op, self.name(op))
             self._aliases[value] = found or None
         return self._aliases[value]
+
+    def remainder(self, op: Any) -> list[Any]:
+        if op not in self._remainders:
+            self._remainders[op] = remainder_of(self, op, self.name(op))
+        return self._remainders[op]
 
     def copies(self, value: Any) -> list[Any] | None:
         """The values that `value` may be a mere copy of, or None if it is computed or an input.

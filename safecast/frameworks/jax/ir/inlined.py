@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from safecast.frameworks.jax.ir.dtypes import is_complex
 from safecast.frameworks.jax.ir.ops import attributes_of
-from safecast.frameworks.jax.ir.removable import remainder_of
 from safecast.frameworks.jax.vocabulary import ELEMENTWISE
 from safecast.table import TensorType
 
@@ -86,7 +85,7 @@ class Inlined:
             return operands
         for region in op.regions:
             self._region(region, None, scope)
-        if kept := remainder_of(graph, op, name):
+        if kept := graph.remainder(op):
             others = [scope[value] for value in kept if value in scope]
             return [self._either([self._node(op, name, operands, op.results[0], 0), *others])]
         return [self._node(op, name, operands, value, n) for n, value in enumerate(op.results)]
