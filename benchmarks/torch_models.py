@@ -1,10 +1,11 @@
 """Ten architectures, guarded against unguarded: the bits that they give, and what they cost.
 
-python -m benchmarks.torch_models [NAME ...] [--rounds 3]
+python -m benchmarks.torch_models [NAME ...] [--rounds 1]
 
 Three processes take turns: one unguarded, one guarded, and an unguarded control, whose ratio shows
-the noise. Times are CPU time on one thread. A "cold" compile misses the caches of AOTAutograd and
-Inductor but finds its C++ built, which leaves out a cost that both sides share.
+the noise. Times are CPU time on one thread. Compiles run side by side on one core, so that all meet
+the same load. A "cold" compile misses the caches of AOTAutograd and Inductor but finds its C++
+built, which leaves out a cost that both sides share.
 Needs the package transformers. Exits 1 if the guard changed a result.
 """
 
@@ -13,12 +14,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import statistics
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +31,8 @@ from benchmarks.torch_architectures import ARCHITECTURES
 
 SIDES = ("unguarded", "guarded", "control")
 STEPS = ("train", "infer", "eager train", "eager infer")
-STEP_ROUNDS = 24
+COLUMNS = (*STEPS, "cold", "warm")
+STEP_ROUNDS = 18
 
 
 def serve(pipe: Any, model: Any, batch: Any, guarded: bool, tag: str) -> None:
@@ -44,7 +47,7 @@ def serve(pipe: Any, model: Any, batch: Any, guarded: bool, tag: str) -> None:
         is_training = step.endswith("train")
         model.train(is_training).zero_grad()
         torch.manual_seed(0)
-        start = time.process_time()
+        start, building = time.process_time(), os.times().children_user
         with torch.set_grad_enabled(is_training):
             output = (model if step.startswith("eager") else compiled)(**batch)
             if is_training:
@@ -55,34 +58,33 @@ def serve(pipe: Any, model: Any, batch: Any, guarded: bool, tag: str) -> None:
             results = [x.detach().numpy() for x in (output.loss, output.logits, *gradients)]
             pipe.send((results, [s.id for s in safecast.status() if s.fired] if guarded else []))
         else:
-            pipe.send(seconds)
+            pipe.send(seconds + os.times().children_user - building)
 
 
 @contextlib.contextmanager
-def worker(built: Any, side: str, tag: str) -> Iterator[Any]:
-    ours, theirs = multiprocessing.Pipe()
-    arguments = (theirs, *built, side == "guarded", f"{tag}-{side}")
-    process = multiprocessing.get_context("fork").Process(target=serve, args=arguments)
-    process.start()
-    theirs.close()
-
-    def ask(step: str, results: bool = False) -> Any:
-        ours.send((step, results))
-        return ours.recv()
-
-    try:
-        yield ask
-    finally:
-        process.kill()
-        process.join()
+def workers(built: Any, sides: Sequence[str], tag: str) -> Iterator[dict[str, Any]]:
+    """A pipe to a new process for each side."""
+    with contextlib.ExitStack() as stack:
+        pipes = {}
+        for side in sides:
+            pipes[side], theirs = multiprocessing.Pipe()
+            arguments = (theirs, *built, side == "guarded", f"{tag}-{side}")
+            process = multiprocessing.get_context("fork").Process(target=serve, args=arguments)
+            process.start()
+            theirs.close()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        yield pipes
 
 
-def in_turn(round: int) -> list[str]:
-    return [SIDES[(round + n) % len(SIDES)] for n in range(len(SIDES))]
+def ask(pipes: Collection[Any], step: str, results: bool = False) -> list[Any]:
+    for pipe in pipes:
+        pipe.send((step, results))
+    return [pipe.recv() for pipe in pipes]
 
 
-def compare(asks: dict[str, Any]) -> tuple[bool, str]:
-    answers = [[asks[side](step, True) for step in STEPS] for side in SIDES[:2]]
+def compare(pipes: dict[str, Any]) -> tuple[bool, str]:
+    answers = [[ask([pipes[side]], step, True)[0] for step in STEPS] for side in SIDES[:2]]
     bare, guarded = ([x for results, _ in side for x in results] for side in answers)
     fired = ", ".join(answers[1][-1][1])
     pairs = list(zip(bare, guarded, strict=True))
@@ -95,21 +97,28 @@ def compare(asks: dict[str, Any]) -> tuple[bool, str]:
 def measure(name: str, rounds: int) -> tuple[dict[str, dict[str, list[float]]], bool, str]:
     torch.manual_seed(0)
     built, run = ARCHITECTURES[name](), os.urandom(4).hex()
-    times: Any = {what: {side: [] for side in SIDES} for what in (*STEPS, "cold", "warm")}
+    times: Any = {what: {side: [] for side in SIDES} for what in COLUMNS}
     gc.freeze()  # else each child's first collection copies the parent's memory
-    with contextlib.ExitStack() as stack:
-        asks = {side: stack.enter_context(worker(built, side, "steps")) for side in SIDES}
-        is_same, verdict = compare(asks)
-        for step in STEPS:
-            asks["control"](step)
-            for round in range(STEP_ROUNDS):
-                for side in in_turn(round):
-                    times[step][side].append(asks[side](step))
+
+    def time_compiles(kind: str, pipes: dict[str, Any]) -> None:
+        each = (ask(pipes.values(), step) for step in STEPS[:2])
+        for side, *seconds in zip(SIDES, *each, strict=True):
+            times[kind][side].append(sum(seconds))
+
+    for side in SIDES[1::-1]:  # builds the C++, which differs only if a rule fires
+        with workers(built, [side], "build") as pipes:
+            results = [ask(pipes.values(), step, True)[0] for step in STEPS[:2]]
+        if not results[-1][1]:
+            break
     for round in range(rounds):
-        for kind in ("cold", "warm"):
-            for side in in_turn(round):
-                with worker(built, side, f"{run}-{round}") as ask:
-                    times[kind][side].append(ask("train") + ask("infer"))
+        with workers(built, SIDES, f"{run}-{round}") as pipes:
+            time_compiles("cold", pipes)
+    with workers(built, SIDES, f"{run}-0") as pipes:
+        time_compiles("warm", pipes)
+        is_same, verdict = compare(pipes)
+        for step, round, n in itertools.product(STEPS, range(STEP_ROUNDS), range(len(SIDES))):
+            side = SIDES[(round + n) % len(SIDES)]
+            times[step][side] += ask([pipes[side]], step)
     return times, is_same, verdict
 
 
@@ -121,19 +130,19 @@ def ratios(times: dict[str, list[float]]) -> list[float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(ARCHITECTURES))
-    parser.add_argument("--rounds", type=int, default=3, help="of compiles; 0 leaves them out")
+    parser.add_argument("--rounds", type=int, default=1, help="of compiles")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     torch.compile(lambda x: x.softmax(0) + 1)(torch.ones(9))  # children inherit the start-up work
-    columns = (*STEPS, "cold", "warm") if options.rounds else STEPS
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     print(f"torch {torch.__version__}: guarded (control) over unguarded")
-    print(f"{'':9}", *(f"{column:>13}" for column in columns))
+    print(f"{'':9}", *(f"{column:>13}" for column in COLUMNS))
     rows, is_harmless = [], True
     for name in options.names:
         times, is_same, verdict = measure(name, options.rounds)
-        rows.append([ratios(times[column]) for column in columns])
+        rows.append([ratios(times[column]) for column in COLUMNS])
         is_harmless &= is_same
         print(f"{name:9}", *(f"{g:.3f} ({c:.3f})" for g, c in rows[-1]), verdict, flush=True)
     means = [map(statistics.geometric_mean, zip(*c, strict=True)) for c in zip(*rows, strict=True)]

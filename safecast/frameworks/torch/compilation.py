@@ -21,7 +21,7 @@ from safecast.table.graph import GraphView
 CURRENT: ContextVar[Compilation | None] = ContextVar("safecast.torch", default=None)
 
 
-class Finding(NamedTuple):
+class Sighting(NamedTuple):
     rule: str
     site: int
     """A position among the nodes of Dynamo's graph, or -1. Compiled code is cached by its graph,
@@ -34,7 +34,7 @@ class Compilation:
     stages: Stages
     module: Any
     cures: bool
-    findings: set[Finding] = field(default_factory=set)
+    findings: set[Sighting] = field(default_factory=set)
     twins: set[Twin] = field(default_factory=set)
     is_tracing: bool = True
     """False while passes run, since they trace their own patterns."""
@@ -46,7 +46,7 @@ class Compilation:
     settings: list[Callable[[], Any]] = field(default_factory=list)
     """Each gives a context in which the graph is to be compiled."""
     options: dict[str, Any] = field(default_factory=dict)
-    _reported: set[Finding] = field(default_factory=set)
+    _reported: set[Sighting] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         nodes = (node for part in graph_modules(self.module) for node in part.graph.nodes)
@@ -70,7 +70,7 @@ class Compilation:
         """Notes the graph's matches, and gives those to cure: (op, rule). `trace` is of an op."""
         matches = self.stages[stage].find(graph)
         for op, rule in matches:
-            self.findings.add(Finding(rule.id, self._sites.get(trace(op), -1)))
+            self.findings.add(Sighting(rule.id, self._sites.get(trace(op), -1)))
         return matches if self.cures else []
 
     def cure(self, rule: Rule, *subject: Any) -> Any:
@@ -89,7 +89,7 @@ class Compilation:
         }
 
     def replay(self, record: Mapping[str, list[tuple[Any, ...]]]) -> None:
-        self.findings.update(Finding(*finding) for finding in record["findings"])
+        self.findings.update(Sighting(*finding) for finding in record["findings"])
         for twin in record["twins"]:
             Twin(*twin).define()  # compiled autograd traces the stored backward graph
 

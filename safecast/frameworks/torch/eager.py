@@ -63,7 +63,8 @@ class GuardedKernel:
         signature = None if self._reads_data else _signature(arguments, options)
         if signature not in self._healthy:
             given = named_arguments(self._op, arguments, options)
-            given.pop("out", None)
+            if self._op is not self._pure:  # else `out` is an operand, as in a backward kernel
+                given.pop("out", None)
             rules = self._match(given)
             if cures := [rule for rule in rules if self._guard.fire(rule)]:
                 return self._cured(cures, given, keys, arguments, options)

@@ -54,6 +54,7 @@ def _settings(probe: Probe) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         for category in (DeprecationWarning, FutureWarning):  # torch's, of its own code
             warnings.simplefilter("ignore", category)
+        warnings.filterwarnings("error", "safecast is NOT guarding")  # half a cure is none
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(min(max(probe.get("threads", 1), 1), 8))
         if probe.get("compiled", True):

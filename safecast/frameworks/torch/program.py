@@ -70,7 +70,7 @@ _MAKERS = {maker.__name__: maker for maker in (integers, distinct, repeated)}
 
 def run(text: str, names: dict[str, Any]) -> Any:
     """Gives the value of the last line, and adds the names that the text assigns to `names`."""
-    return _Reader(names, _call).read(text)
+    return _ProgramReader(names, _call).read(text)
 
 
 def trace(text: str, inputs: list[str]) -> Any:
@@ -82,7 +82,7 @@ def trace(text: str, inputs: list[str]) -> Any:
         return graph.create_node(kind, target, arguments, options)
 
     names = {name: graph.placeholder(f"input_{n}") for n, name in enumerate(inputs)}
-    graph.output(_Reader(names, note).read(text))
+    graph.output(_ProgramReader(names, note).read(text))
     return torch.fx.GraphModule(torch.nn.Module(), graph)
 
 
@@ -108,7 +108,7 @@ def _function(name: str) -> Any:
     raise NotImplementedError(f"this torch has no function {name}")
 
 
-class _Reader:
+class _ProgramReader:
     def __init__(self, names: dict[str, Any], apply: Apply) -> None:
         self._names, self._apply = names, apply
 

@@ -7,9 +7,12 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from safecast import table
 from safecast.frameworks import Where, all_frameworks, vocabularies
 from safecast.frameworks.torch import hook, private
+from safecast.frameworks.torch.calls import Call
 from safecast.frameworks.torch.fx_view import FxView
 from safecast.frameworks.torch.stages import stage_of
 from safecast.frameworks.torch.vocabulary import OPS, VOCABULARY
@@ -20,7 +23,7 @@ from safecast.table.match import Matcher
 
 
 def graphs_seen(function: Callable[[], object]) -> list[GraphView]:
-    watcher = _Watcher()
+    watcher = _WatchingGuard()
     detach = hook.attach(watcher)
     try:
         with private.inductor_settings({"fx_graph_cache": False}), private.no_autograd_cache():
@@ -30,7 +33,7 @@ def graphs_seen(function: Callable[[], object]) -> list[GraphView]:
     return watcher.graphs
 
 
-class _Watcher:
+class _WatchingGuard:
     """A guard that applies only the cures without which a probe might end the process."""
 
     cures = True
@@ -76,5 +79,12 @@ class _Noting(Matcher):
         kept = graph
         if isinstance(graph, FxView):  # passes will change it
             kept = type(graph)(copy.deepcopy(graph.graph))
+        elif isinstance(graph, Call) and any(type(x) is torch.Tensor for x in graph.tensors):
+            kept = Call(graph.op, {k: _frozen(x) for k, x in graph.arguments.items()})
         self._graphs.append(kept)
         return super().find(graph)
+
+
+def _frozen(argument: Any) -> Any:
+    """A call in place is about to overwrite what patterns read."""
+    return argument.clone() if torch.is_tensor(argument) else argument
