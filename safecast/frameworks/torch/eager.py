@@ -20,6 +20,7 @@ from safecast.table import Pattern, Rule
 
 Screen = Callable[[tuple[Any, ...], Arguments], bool]
 _MOST_SIGNATURES = 1024
+_NON_FINITE = "finite", frozenset({"false"})
 
 
 def forms_of(name: str) -> Iterator[tuple[Any, Any]]:
@@ -52,14 +53,14 @@ class GuardedKernel:
         screens = list({SCREENS[rule.remedy.name]: None for rule, _ in named})
         self.screen: Screen = functools.reduce(_either, screens)
         self._reads_data = any(_reads_data(pattern) for _, pattern in named)
-        self._needs_non_finite = all(dict(p.attrs).get("finite") == {"false"} for _, p in named)
+        self._needs_non_finite = all(_NON_FINITE in pattern.attrs for _, pattern in named)
         self._healthy: set[Any] = set()
 
     def run(self, keys: Any, *arguments: Any, **options: Any) -> Any:
         """Matching costs many times what a small kernel does, so most calls find a way round it."""
-        if self._needs_non_finite:
-            if (result := self._finite_result(keys, arguments, options)) is not None:
-                return result
+        result = self._finite_result(keys, arguments, options) if self._needs_non_finite else None
+        if result is not None:
+            return result
         signature = None if self._reads_data else _signature(arguments, options)
         if signature not in self._healthy:
             given = named_arguments(self._op, arguments, options)
