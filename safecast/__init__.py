@@ -8,15 +8,16 @@ PYTEST_DONT_REWRITE: else pytest warns if a program imports this before it calls
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from safecast._errors import KnownFaultError, SafecastError, SafecastWarning
 
 if TYPE_CHECKING:
     import os
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
 
-    from safecast.guard.status import RuleStatus
+    from safecast.guard.self_check.verification import Verification
+    from safecast.guard.status import RuleStatus, Statuses
 
 __all__ = [
     "KnownFaultError",
@@ -26,6 +27,7 @@ __all__ = [
     "install",
     "status",
     "uninstall",
+    "verify",
 ]
 
 
@@ -44,12 +46,13 @@ def install(
     exact: bool | None = None,
     mode: Literal["fix", "warn", "raise"] | None = None,
     rules: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
+    verify: bool | None = None,
 ) -> None:
     """Guards this process and the Python processes that it starts.
 
     Works before or after a framework is imported, and imports none. An argument left out keeps
     the value of an earlier call. `disable`, `force` and `rules` add to their environment
-    variables; `exact` and `mode` override theirs.
+    variables; the others override theirs.
 
     Args:
         disable: True for all rules, or rule ids. Wins over `force`.
@@ -57,13 +60,15 @@ def install(
         exact: also cure faults of the last bit.
         mode: on a known fault, cure it, only warn, or raise KnownFaultError.
         rules: rule files or folders, which override shipped rules by id.
+        verify: check a sample of each compiled program's calls against an independent run, and
+            heal it if the compiler is wrong.
 
     Raises:
         SafecastError: a setting or rule file is bad. Nothing has changed then.
     """
     from safecast.guard import state
 
-    state.install(disable=disable, force=force, exact=exact, mode=mode, rules=rules)
+    state.install(disable=disable, force=force, exact=exact, mode=mode, rules=rules, verify=verify)
 
 
 def uninstall() -> None:
@@ -73,8 +78,25 @@ def uninstall() -> None:
     state.uninstall()
 
 
-def status() -> list[RuleStatus]:
-    """Each rule's `id`, `state`, `reason`, `evidence`, and how often it `fired`."""
+def status() -> Statuses:
+    """Each rule's `id`, `state`, `reason`, `evidence`, and how often it `fired`.
+
+    The list's `self_check` is None, or like a result of `verify` for all that has run so far.
+    """
     from safecast.guard import state
 
     return state.status()
+
+
+def verify(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verification:
+    """Calls `fn(*args, **kwargs)` once, and checks every compiled program that this runs.
+
+    The result is true only if all of them were checked and right. It has the function's `value`,
+    healed where needed, the `findings` and the `coverage`. The frameworks forget what they have
+    compiled, before the call and after it.
+    """
+    from safecast.guard import state
+
+    if not callable(fn):
+        raise SafecastError(f"verify takes a function and its arguments, got {type(fn).__name__}")
+    return state.verify(lambda: fn(*args, **kwargs))

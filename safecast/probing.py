@@ -135,7 +135,7 @@ def guard_with(settings: Settings) -> None:
     """In a sandbox, replaces the guard with one of just these settings."""
     safecast.uninstall()
     os.environ.update(settings.to_environment())
-    safecast.install()
+    safecast.install(verify=False)
 
 
 def _first_line(message: object) -> str:

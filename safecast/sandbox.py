@@ -119,7 +119,8 @@ class Sandbox:
         with theirs:
             self._server = subprocess.Popen(
                 [sys.executable, "-c", _START, str(theirs.fileno()), self._preload, *sys.path],
-                env={**os.environ, **self._env},
+                # The self-check would heal the very faults that are studied here.
+                env={**os.environ, **self._env, "SAFECAST_VERIFY": ""},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -13,12 +13,20 @@ from safecast.guard.settings import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--verify",
+        action="store_const",
+        const=True,
+        help="also check compiled programs against an independent run, and heal them",
+    )
     _shared.add_program_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     program = _shared.program_arguments(args)
-    settings = Settings.from_environment(os.environ).with_arguments(ignore_table=args.ignore_table)
+    settings = Settings.from_environment(os.environ).with_arguments(
+        ignore_table=args.ignore_table, verify=args.verify
+    )
     if not settings.disable_all:
         load_table(settings)  # a bad rule file stops us here, not in the middle of the program
     if args.json:

@@ -13,6 +13,7 @@ An adapter is a folder here with these parts, or a single module that holds them
     or None. It raises NotImplementedError if this release or host cannot run the probe, and
     SafecastError if the probe is malformed. After any exception, the outcome is unknown.
   - `probe_graphs(probe) -> Iterable[GraphView]`: what the hook would see of the probe.
+- optionally `self_check`; see `safecast.guard.self_check`.
 - optionally `diagnose`, with `BACKEND`, a subclass of `safecast.diagnose.backend.Backend`.
 """
 

@@ -25,6 +25,7 @@ class Settings:
     mode: str = "fix"
     rules: tuple[str, ...] = ()
     ignore_table: bool = False
+    verify: bool = False
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Settings:
@@ -47,6 +48,7 @@ class Settings:
                 path.strip() for path in environment.get("SAFECAST_RULES", "").split(os.pathsep)
             ],
             ignore_table=truth("SAFECAST_IGNORE_TABLE"),
+            verify=truth("SAFECAST_VERIFY"),
         )
 
     def with_arguments(
@@ -57,11 +59,13 @@ class Settings:
         mode: Any = None,
         rules: Any = None,
         ignore_table: bool = False,
+        verify: Any = None,
     ) -> Settings:
         if isinstance(disable, str):
             disable = _TRUTH.get(disable.strip().lower(), disable)
-        if exact not in (None, True, False):
-            raise SafecastError(f"exact must be True or False, got {exact!r}")
+        for name, value in (("exact", exact), ("verify", verify)):
+            if value not in (None, True, False):
+                raise SafecastError(f"{name} must be True or False, got {value!r}")
         paths = [_path(item) for item in _items("rules", rules) if item != ""]
         return replace(
             self,
@@ -72,13 +76,16 @@ class Settings:
             mode=self.mode if mode is None else _choice("mode", str(mode), MODES),
             rules=(*(path for path in self.rules if path not in paths), *paths),
             ignore_table=self.ignore_table or ignore_table,
+            verify=self.verify if verify is None else bool(verify),
         )
 
     def for_rule_alone(self, rule_id: str, all_ids: Iterable[str]) -> Settings:
         """Settings under which that rule cures, and no other is on."""
         only = frozenset({rule_id})
         others = frozenset(all_ids) - only
-        return replace(self, disable_all=False, mode="fix", force=only, disable=others)
+        return replace(
+            self, disable_all=False, mode="fix", force=only, disable=others, verify=False
+        )
 
     def to_environment(self) -> dict[str, str]:
         """The variables that give these settings; a default is the empty string."""
@@ -89,6 +96,7 @@ class Settings:
             "SAFECAST_MODE": "" if self.mode == "fix" else self.mode,
             "SAFECAST_RULES": os.pathsep.join(self.rules),
             "SAFECAST_IGNORE_TABLE": "1" if self.ignore_table else "",
+            "SAFECAST_VERIFY": "1" if self.verify else "",
         }
 
 

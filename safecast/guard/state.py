@@ -11,9 +11,9 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safecast._errors import SafecastError, SafecastWarning
 from safecast.frameworks import all_frameworks
@@ -24,6 +24,9 @@ from safecast.guard.settings import Settings
 from safecast.guard.status import RuleStatus, Statuses
 from safecast.table import Table
 
+if TYPE_CHECKING:
+    from safecast.guard.self_check.verification import Verification
+
 
 @dataclass
 class _Installation:
@@ -33,17 +36,21 @@ class _Installation:
     """None when all is switched off: that switch must work even if a rule file is broken."""
     fired: Counter[str]
     exported: children.Exported
+    tally: Verification | None = None
+    """None without the self-check."""
+    is_on_demand: bool = False
     detachers: dict[str, Callable[[], None]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
 
 _lock = threading.RLock()
+_verifying = threading.RLock()
 _installed: _Installation | None = None
 _program_has_chosen = False
 _watched: set[str] = set()
 
 
-def install(**given: Any) -> None:
+def install(*, on_demand: Verification | None = None, **given: Any) -> None:
     global _installed, _program_has_chosen
     given = {name: _reusable(value) for name, value in given.items() if value is not None}
     with _lock:
@@ -54,14 +61,17 @@ def install(**given: Any) -> None:
             environment = {**environment, "SAFECAST_DISABLE": "1"}
         settings = Settings.from_environment(environment).with_arguments(**arguments)
         _program_has_chosen = True
-        if previous and previous.settings == settings:
+        if previous and previous.settings == settings and on_demand is None:
             previous.arguments = arguments
         else:
             table = None if settings.disable_all else load_table(settings)
             uninstall()
             fired = previous.fired if previous else Counter()
             exported = children.export(settings)
-            _installed = _Installation(arguments, settings, table, fired, exported)
+            tally = _tally(settings, previous) if on_demand is None else on_demand
+            _installed = _Installation(
+                arguments, settings, table, fired, exported, tally, on_demand is not None
+            )
         if settings.disable_all:
             return
         for name in all_frameworks().keys() - _watched - sys.modules.keys():
@@ -75,6 +85,36 @@ def install(**given: Any) -> None:
             _attach(name, importlib.import_module(name))  # waits until that import has ended
 
 
+def _tally(settings: Settings, previous: _Installation | None) -> Verification | None:
+    # Under `safecast verify`, a healed program would hide the fault that it is looking for.
+    if not settings.verify or children.JOURNAL_VARIABLE in os.environ:
+        return None
+    from safecast.guard.self_check.verification import Verification
+
+    return Verification() if previous is None or previous.tally is None else previous.tally
+
+
+def verify(call: Callable[[], Any]) -> Verification:
+    """Under the rules that are in force: none, if the program has not installed the guard."""
+    global _installed, _program_has_chosen
+    from safecast.guard.self_check.verification import Verification
+
+    found = Verification()
+    with _verifying:
+        before, has_chosen = _installed, _program_has_chosen
+        install(on_demand=found, ignore_table=None if before else True)
+        try:
+            found.value = call()
+        finally:
+            uninstall()
+            if before:
+                _installed = replace(before, exported=children.export(before.settings))
+                _installed.detachers, _installed.failures = {}, {}
+                install()
+            _program_has_chosen = has_chosen
+    return found
+
+
 def install_unless_chosen() -> None:
     """For the start-up hook, which must not overrule the program's own install or uninstall."""
     if not _program_has_chosen:
@@ -86,6 +126,8 @@ def install_unless_chosen() -> None:
 def _print_summary(process: int) -> None:
     if process == os.getpid() and _installed and _installed.table and sys.stderr:
         print(f"safecast: fired: {status().firings()}", file=sys.stderr)
+        if _installed.tally is not None:
+            print(f"safecast: self-check: {_installed.tally!r}", file=sys.stderr)
 
 
 def is_installed() -> bool:
@@ -105,7 +147,7 @@ def uninstall() -> None:
         leaving, _installed = _installed, None
         if leaving:
             leaving.exported.restore()
-            for detach in leaving.detachers.values():
+            for detach in reversed(leaving.detachers.values()):
                 detach()
 
 
@@ -115,6 +157,7 @@ def status() -> Statuses:
     table = installed.table if installed and installed.table else load_table(settings)
     evidence = current_evidence(table)
     statuses = Statuses()
+    statuses.self_check = installed.tally if installed else None
     for rule in table.rules.values():
         state, reason, _ = decide(rule, evidence.get(rule.framework), settings)
         failure = installed.failures.get(rule.framework) if installed else "install() has not run"
@@ -136,6 +179,8 @@ def _attach(name: str, module: ModuleType) -> None:
         guard = Sentry(framework, installed.table, installed.settings, installed.fired)
         try:
             installed.detachers[name] = framework.part("hook").attach(guard)
+            if installed.tally is not None and framework.has_part("self_check"):
+                installed.detachers[f"{name} self-check"] = _check(installed, name, guard)
         except (SafecastError, ImportError, AttributeError) as error:
             # Raising here would break the import of a framework that may well be healthy.
             message = installed.failures[name] = f"safecast is NOT guarding {name}: {error}"
@@ -145,13 +190,31 @@ def _attach(name: str, module: ModuleType) -> None:
             warnings.warn(message, SafecastWarning, stacklevel=1)
 
 
+def _check(installed: _Installation, name: str, guard: Sentry) -> Callable[[], None]:
+    assert installed.tally is not None
+    try:
+        from safecast.guard.self_check.watch import Checker
+
+        checker = Checker(name, guard, installed.settings, installed.tally, installed.is_on_demand)
+        detach: Callable[[], None] = (
+            all_frameworks()[name].part("self_check").check_programs(checker)
+        )
+    except (SafecastError, ImportError, AttributeError) as error:
+        message = f"safecast is NOT guarding {name} with the self-check: {error}"
+        if installed.settings.mode == "raise":
+            raise SafecastError(message) from error
+        warnings.warn(message, SafecastWarning, stacklevel=1)
+        return lambda: None
+    return detach
+
+
 def _reusable(value: Any) -> Any:
     return list(value) if hasattr(value, "__next__") else value
 
 
 def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _verifying
+    _lock, _verifying = threading.RLock(), threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

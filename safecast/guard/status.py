@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from safecast.guard.self_check.verification import Verification
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,13 @@ def label(status: RuleStatus) -> str:
 class Statuses(list[RuleStatus]):
     """A list that shows as one line, since a notebook prints it."""
 
+    self_check: Verification | None = None
+    """What it has found so far, if it is on."""
+
     def firings(self) -> str:
         return ", ".join(f"{label(s)} x{s.fired}" for s in self if s.fired) or "none"
 
     def __repr__(self) -> str:
         states = ", ".join(f"{n} {state}" for state, n in Counter(s.state for s in self).items())
-        return f"<{len(self)} rule statuses: {states}; fired: {self.firings()}>"
+        checked = "" if self.self_check is None else f"; self-check: {self.self_check.headline()}"
+        return f"<{len(self)} rule statuses: {states}; fired: {self.firings()}{checked}>"

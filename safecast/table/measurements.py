@@ -100,12 +100,12 @@ def cache_folder() -> Path:
 class Cache:
     """The measurements of one release on one CPU under one set of flags.
 
-    Each is a file, named after the rule's content and replaced whole, so writers need no lock.
+    Each is a file, named after the rule's content.
     """
 
     def __init__(self, framework: str, facts: Facts, cpu: str) -> None:
-        self._setup = [framework, facts.version, facts.arch, facts.os, cpu, facts.virtual]
-        self._setup += [sorted(facts.features), facts.flags]
+        self.setup = [framework, facts.version, facts.arch, facts.os, cpu, facts.virtual]
+        self.setup += [sorted(facts.features), facts.flags]
         self._root = cache_folder() / f"measurements-{_CACHE_FORMAT}"
 
     def read(self, rules: Iterable[Rule]) -> dict[str, Measurement]:
@@ -124,37 +124,44 @@ class Cache:
             except (OSError, ValueError):
                 damaged += 1
         if damaged:
-            _warn(f"ignores {damaged} unreadable results in {self._folder}; run `safecast check`")
+            warn_of_cache(
+                f"ignores {damaged} unreadable results in {self._folder}; run `safecast check`"
+            )
         return found
 
     def write(self, rule: Rule, measurement: Measurement) -> None:
-        path = self._path(rule)
-        partial = path.with_name(f".{os.urandom(8).hex()}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(f"{rule.id} {measurement.value}\n")
-            partial.replace(path)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                partial.unlink()
-            _warn(f"cannot store results in {self._root}: {error.strerror}; set SAFECAST_CACHE")
+        store(self._path(rule), f"{rule.id} {measurement.value}\n")
 
     @functools.cached_property
     def _folder(self) -> Path:
-        return self._root / _digest(self._setup)
+        return self._root / digest(self.setup)
 
     def _path(self, rule: Rule) -> Path:
         from safecast.table.write import as_data
 
-        return self._folder / _digest(as_data(rule, _MEASURED_KEYS))
+        return self._folder / digest(as_data(rule, _MEASURED_KEYS))
 
 
-def _digest(data: object) -> str:
+def store(path: Path, text: str) -> None:
+    """Replaces a file of the cache whole, so that writers need no lock."""
+    partial = path.with_name(f".{os.urandom(8).hex()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text)
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        problem = f"cannot store results in {cache_folder()}: {error.strerror}"
+        warn_of_cache(f"{problem}; set SAFECAST_CACHE")
+
+
+def digest(data: object) -> str:
     import hashlib
 
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
 
 
 @functools.cache  # once for each problem
-def _warn(problem: str) -> None:
+def warn_of_cache(problem: str) -> None:
     warnings.warn(f"safecast {problem}", SafecastWarning, stacklevel=1)
