@@ -2,7 +2,8 @@
 
     python -m tools.verify_healthy [NAME...]
 
-Needs flax, optax and equinox. The shipped rules are left out, so that XLA's own work is judged.
+Needs flax, optax, equinox, diffrax and what tools/distilgpt2.py needs.
+The shipped rules are left out, so that XLA's own work is judged.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import json
 import subprocess
 import sys
 
+from safecast.diagnose.coverage import percent
 from tools import verify_programs
 
 
@@ -22,7 +24,8 @@ def main(names: list[str]) -> int:
         failures += done.returncode != 0
         report = json.loads(done.stdout) if done.stdout else {}
         print(
-            f"{name}: exit {done.returncode}, {report.get('calls_judged')} calls examined",
+            f"{name}: exit {done.returncode}, {report.get('calls_judged')} calls examined, "
+            f"{percent(report.get('coverage', 0))} judged",
             flush=True,
         )
         for gap in report.get("not_judged", ()):

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -318,6 +319,48 @@ def reorderable_arithmetic():
     jax.jit(lambda x: (x.sum(), x @ x))(np.full(100_000, 0.1, np.float32))
 
 
+@in_both_precisions
+def distilgpt2(dtype):
+    from tools import distilgpt2
+
+    distilgpt2.main(dtype)
+
+
+@program
+def adaptive_ode():
+    import diffrax
+
+    def lorenz(t, y, _):
+        return jnp.stack(
+            [10 * (y[1] - y[0]), y[0] * (28 - y[2]) - y[1], y[0] * y[1] - y[2] * 8 / 3]
+        )
+
+    steps = diffrax.PIDController(rtol=1e-4, atol=1e-6)
+    term, start = diffrax.ODETerm(lorenz), jnp.ones(3)
+    diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 5, 0.01, start, stepsize_controller=steps)
+
+
+@program
+def sharded_training():
+    """The first to run, as it sets the number of devices."""
+    import optax
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("batch", "model"))
+
+    def on(*axes):
+        return NamedSharding(mesh, PartitionSpec(*axes))
+
+    def loss(params, x):
+        hidden = lax.with_sharding_constraint(jax.nn.gelu(x @ params[0]), on("batch", "model"))
+        return jnp.square(hidden @ params[1] - x).mean()
+
+    params = jax.device_put([normal(8, 32), normal(32, 8)], [on(None, "model"), on("model")])
+    train(loss, params, optax.adam(1e-2), lambda: [jax.device_put(normal(16, 8), on("batch"))])
+
+
 if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).parents[1]))
     for name in sys.argv[1:]:
         PROGRAMS[name]()

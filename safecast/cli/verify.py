@@ -201,12 +201,13 @@ def _print(result: Verification, stopped_by: str | None, min_coverage: float) ->
     if result.ending and result.ending.returncode != 0:
         print(f"The program {result.ending}.")
     share = result.coverage.share
+    is_short = share < min_coverage and not (result.findings or result.refusals)
     print(
         f"{count(len(result.findings) + len(result.refusals), 'finding')} in "
         f"{count(result.programs, 'compiled program')}; "
         f"{result.calls_judged} of {count(result.calls, 'call')} examined, "
         f"and {percent(share)} of the sampled work judged"
-        + (f", which is less than {percent(min_coverage)}." if share < min_coverage else ".")
+        + (f", which is less than {percent(min_coverage)}." if is_short else ".")
     )
 
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import os
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,8 +23,9 @@ from safecast.guard.source import calling_line
 from safecast.guard.state import firings
 
 SAMPLED_CALLS = frozenset({1, 8, 64, 512})
-MAX_CALL_BYTES = 512 * 2**20
-MAX_TOTAL_BYTES = 2 * 2**30
+# Judging a call takes several times the memory of its arrays.
+MAX_CALL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 12
+MAX_TOTAL_BYTES = 8 * 2**30
 
 _numbers = itertools.count(1)
 
@@ -121,6 +123,8 @@ class Recorder:
             self.skip(entry, call, f"too large: over {MAX_CALL_BYTES >> 20} MiB")
         elif self._written + size > MAX_TOTAL_BYTES:
             self.skip(entry, call, f"not recorded: the {MAX_TOTAL_BYTES >> 30} GiB were used up")
+        elif 2 * size > shutil.disk_usage(self._journal.folder).free:
+            self.skip(entry, call, "not recorded: the temporary folder is short of room")
         else:
             self._written += size
             return True

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from safecast.diagnose.model import Case
-from safecast.frameworks.jax.diagnose.judge import LONG_LOOP, Evaluator
+from safecast.frameworks.jax.diagnose.judge import LONG_LOOP, Evaluator, narrowed, rejected
 from safecast.frameworks.jax.diagnose.pieces import cuts, pieces
 from safecast.frameworks.jax.diagnose.reader import read
 
@@ -30,6 +30,13 @@ def evaluator(loop_seconds=60):
 
 def judge(function, *inputs):
     return evaluator().run(case_of(function, *inputs))
+
+
+def loose_count(bound):
+    useful = np.abs(bound.value).mean() / 4 if bound.value.dtype.kind == "f" else 0
+    return np.count_nonzero(
+        bound.slack > np.maximum(useful, np.abs(bound.value) / 4 * bool(useful))
+    )
 
 
 def convolve(x, **options):
@@ -136,7 +143,7 @@ def test_nan_must_survive_a_maximum():
 )
 def test_what_the_specification_leaves_open_is_not_judged(function):
     (bound,) = judge(function, np.float32([1, 2, 4]))
-    assert bound.loose_count() == bound.value.size
+    assert (bound.slack == np.inf).all()
 
 
 def test_a_custom_call_and_an_endless_loop_are_named():
@@ -145,7 +152,7 @@ def test_a_custom_call_and_an_endless_loop_are_named():
         return echoed, lax.while_loop(lambda n: n % 2 == 0, lambda n: n + 2, x)
 
     judging = evaluator(loop_seconds=0.01)
-    assert [bound.loose_count() for bound in judging.run(case_of(function, np.int32(0)))] == [1, 1]
+    assert [bound.slack for bound in judging.run(case_of(function, np.int32(0)))] == [np.inf] * 2
     callback, loop = judging.unjudged.values()
     assert "callback" in callback and loop == LONG_LOOP
 
@@ -159,7 +166,55 @@ def test_pieces_have_useful_bounds_where_the_whole_has_none():
     weights = (random.normal(size=(32, 32)) / 4).astype(jnp.bfloat16)
     case, judging = case_of(network, weights, weights), evaluator()
     (whole,) = judging.run(case, cuts(case.program))
-    assert whole.loose_count() == 32 * 32
+    assert loose_count(whole) == 32 * 32
     (piece,) = pieces(case, case.program.results, judging.kept)
     assert piece.program.op_count() == 24
-    assert [bound.loose_count() for bound in evaluator().run(piece)] == [0] * 12
+    assert list(map(loose_count, evaluator().run(piece))) == [0] * 12
+
+
+def test_large_tensors_are_judged_slab_by_slab_as_small_ones_are():
+    def layer(table, x):
+        return jnp.tanh(table[jnp.arange(3)] + x) @ table.T, abs(table) * 3 > 1
+
+    table = random.normal(size=(3000, 50)).astype(np.float32)
+    for bound, got in zip(
+        judge(layer, table, X[0, 0]), jax.jit(layer)(table, X[0, 0]), strict=True
+    ):
+        wrong = np.array(got)
+        wrong[-1, -1] = not wrong[-1, -1]
+        assert rejected(bound, wrong).tolist() == [wrong.size - 1]
+
+
+def rejects_after_narrowing(function, x, got):
+    case = case_of(function, x)
+
+    def evaluate(rounding):
+        return Evaluator(lambda op, inputs: None, 60, 60, rounding).run(case)
+
+    (bound,) = narrowed(judge(function, x), [got], evaluate)
+    return bound.rejects(got).any()
+
+
+def test_a_well_conditioned_result_is_held_to_more_than_its_worst_case():
+    def softmax(x):
+        return jax.nn.softmax(x * 0.3)
+
+    x, broken = np.float32([1e10, 3e10, 2e10]), np.float32([0, np.nan, 0])
+    assert not judge(softmax, x)[0].rejects(broken).any()
+    assert rejects_after_narrowing(softmax, x, broken)
+    assert not rejects_after_narrowing(softmax, x, np.float32([0, 1, 0]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: lax.fori_loop(0, 100, lambda _, p: 3.9 * p * (1 - p), x),
+        lambda x: jnp.sqrt((x * x) / x - x),
+        lambda x: jnp.where(x + 1e-10 == x, 1.0, 5.0),
+        lambda x: jnp.floor(x / 7 * 7 * 10),
+    ],
+    ids=["chaos", "cancellation", "absorption", "a step at its edge"],
+)
+def test_what_rounding_decides_is_not_narrowed(function):
+    x = np.float32([0.3, 0.7, 0.9])
+    assert not rejects_after_narrowing(function, x, judge(function, x)[0].stored("float32") - 1)

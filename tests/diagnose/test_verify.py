@@ -3,9 +3,18 @@ import signal
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 
-from tools import verify_healthy, verify_programs
+from safecast.diagnose.model import Case
+from safecast.diagnose.session import Session
+from safecast.frameworks.jax.diagnose.bench import Bench
+from safecast.frameworks.jax.diagnose.loops import Turns
+from safecast.frameworks.jax.diagnose.program import arguments_of, case_of
+from safecast.frameworks.jax.diagnose.reader import read
+from safecast.guard.settings import Settings
+from tools import verify_healthy, verify_planted, verify_programs
 from tools.lab import CHECKOUT
 
 NAN_TEST = "nan-at-least-zero"
@@ -36,6 +45,52 @@ def test_a_finding_names_the_line_and_the_guard_removes_it(command, write, needs
     assert finding["judges"]["XLA op by op, unoptimised"] == "gives the right result"
     code, report = command("verify", script)
     assert (code, report["findings"], report["calls_judged"]) == (0, [], 1)
+    assert {"rule": NAN_TEST, "changed_result": True} in report["rules_fired"]
+
+
+def test_a_cure_that_changed_nothing_is_told_apart(command, write, needs_fault):
+    needs_fault(NAN_TEST)
+    _, report = command(
+        "verify", write("fine.py", "import jax; jax.jit(lambda x: abs(x) >= 0)(1.0)")
+    )
+    assert report["rules_fired"] == [{"rule": NAN_TEST, "changed_result": False}]
+
+
+def test_too_little_coverage_does_not_pass(command, write):
+    script = write("lapack.py", "import jax, numpy as np; jax.lax.linalg.qr(np.eye(40) + 1)")
+    code, report = command("verify", "--min-coverage", "99", script)
+    assert (code, report["findings"]) == (4, [])
+    assert 0 < report["coverage"] < 0.99
+
+
+def test_a_fault_in_a_late_step_of_an_ode_solve_is_found(command, needs_fault):
+    pytest.importorskip("diffrax")
+    needs_fault("ynn-8-bit-saturates")
+    code, report = command("verify", "--ignore-table", verify_planted.__file__, "late_ode")
+    assert (code, report["findings"][0]["ops"]) == (1, ["convert", "reduce"])
+
+
+def test_without_time_for_every_turn_the_last_is_still_reached():
+    lowered = jax.jit(lambda x: jax.lax.fori_loop(0, 10**6, lambda _, n: n + 2, x)).lower(0)
+    case, seen = Case(read(lowered.as_text(), None), (np.zeros((), np.int32),)), []
+    with Session(600, 600) as session:
+        bench = Bench(session, Settings())
+        constants = case_of(case.program.ops, case.program.ops[-1].inputs(), arguments_of(case))
+        turns = Turns(bench, case.program.ops[-1], bench.values(constants), seconds=0)
+        for turn in turns:
+            turns.advance(results := bench.judge(turn).stored(turn.program))
+            seen.append(sorted(map(int, results)))
+    assert (seen, turns.skipped) == ([[1, 2], [10**6, 2 * 10**6]], 10**6 - 2)
+
+
+@pytest.mark.slow
+def test_distilgpt2_is_judged_whole_and_a_fault_in_it_is_found(command, needs_fault):
+    pytest.importorskip("safetensors")
+    code, report = command("verify", verify_programs.__file__, "distilgpt2_f32", "distilgpt2_bf16")
+    assert code == 0 and report["coverage"] > 0.95
+    needs_fault("ynn-8-bit-saturates")
+    code, report = command("verify", "--ignore-table", verify_planted.__file__, "distilgpt2")
+    assert (code, report["findings"][0]["ops"]) == (1, ["convert", "reduce"])
 
 
 def test_a_fault_deep_in_bfloat16_layers_is_found_under_pytest(command, write, needs_fault):
@@ -88,7 +143,6 @@ def test_what_is_not_judged_is_named_and_the_program_runs_as_ever(python, write)
         """\
         import sys, jax, jax.numpy as jnp, numpy as np
         jax.jit(jax.lax.linalg.cholesky)(np.eye(3))
-        jax.jit(lambda n: (jnp.arange(2**25 + 1) * n).max())(1)
         x = jnp.arange(4.0)
         y = jax.jit(lambda x: x + 1, donate_argnums=0)(x)
         print(__name__, sys.argv[1:], y)
@@ -99,7 +153,6 @@ def test_what_is_not_judged_is_named_and_the_program_runs_as_ever(python, write)
     assert done.returncode == 3
     assert "__main__ ['--budget', 'x'] [1. 2. 3. 4.]" in done.stdout
     assert "not judged, in 1 program: custom_call lapack_spotrf" in done.stdout
-    assert "not judged, in 1 program: too large" in done.stdout
     assert "The program exited with status 7.\n0 findings" in done.stdout
 
 
@@ -142,7 +195,13 @@ def test_bad_arguments_are_named(python, arguments, complaint):
 
 
 def test_healthy_programs_give_no_finding(command):
-    names = ["flax_mlp_bf16", "reorderable_arithmetic", "special_functions", "indexing"]
+    names = [
+        "sharded_training",
+        "flax_mlp_bf16",
+        "reorderable_arithmetic",
+        "special_functions",
+        "indexing",
+    ]
     code, report = command("verify", "--ignore-table", verify_programs.__file__, *names)
     assert (code, report["findings"]) == (0, [])
     assert report["calls_judged"] >= 10

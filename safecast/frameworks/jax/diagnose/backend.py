@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -20,10 +21,26 @@ from safecast.diagnose.model import (
     Inconclusive,
     OpSummary,
 )
-from safecast.frameworks.jax.diagnose import drafts, examiner, reproducer, shrink_data, shrink_ops
-from safecast.frameworks.jax.diagnose.bench import Bench
-from safecast.frameworks.jax.diagnose.literals import as_list, numpy_dtype, type_of_array
+from safecast.frameworks.jax.diagnose import (
+    drafts,
+    examiner,
+    pieces,
+    reproducer,
+    shrink_data,
+    shrink_ops,
+)
+from safecast.frameworks.jax.diagnose import opinions as judges
+from safecast.frameworks.jax.diagnose.bench import JUDGE_SECONDS, Bench
+from safecast.frameworks.jax.diagnose.judge import work_of
+from safecast.frameworks.jax.diagnose.literals import (
+    Array,
+    as_list,
+    numpy_dtype,
+    same_bits,
+    type_of_array,
+)
 from safecast.frameworks.jax.diagnose.program import Block, BlockCase
+from safecast.guard.decide import load_table
 from safecast.sandbox import CallFailed
 from safecast.table import Rule
 
@@ -31,7 +48,13 @@ if TYPE_CHECKING:
     from safecast.diagnose.recorder import Recorder
     from safecast.diagnose.recording import Compiled
 
-MAX_TENSOR_ELEMENTS = 2**25
+# The judge holds a few tensors at once, each with 16 bytes an element.
+MAX_TENSOR_ELEMENTS = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 128
+_LARGEST_CONSTANT = 2**18
+
+
+def _is_large(literal: Array) -> bool:
+    return literal.size > _LARGEST_CONSTANT and any(literal.strides)
 
 
 class JaxBackend(Backend[Block]):
@@ -60,17 +83,26 @@ class JaxBackend(Backend[Block]):
             program: Block = self.bench.call("read", compiled.content, compiled.line)
         except CallFailed as failure:
             raise Inconclusive(f"could not be read ({str(failure).splitlines()[0][:80]})") from None
-        if any(r.type.size > MAX_TENSOR_ELEMENTS for op in program.walk() for r in op.results):
-            raise Inconclusive(f"too large: a tensor of over {MAX_TENSOR_ELEMENTS:,} elements")
         return program
 
     def case(self, program: Block, inputs: Sequence[Any] | None) -> BlockCase:
+        if any(r.type.size > MAX_TENSOR_ELEMENTS for op in program.walk() for r in op.results):
+            raise Inconclusive(f"too large: a tensor of over {MAX_TENSOR_ELEMENTS:,} elements")
         types = [param.type for param in program.params]
         if inputs is None:
             inputs = [np.ones(shape, numpy_dtype(dtype)) for dtype, shape in types]
         if list(map(type_of_array, inputs)) != types:
             raise Inconclusive("its inputs do not fit its parameters, as under pmap")
-        return Case(program, tuple(inputs))
+        # Weights that the function closed over would be printed and parsed at every compile.
+        weights = {
+            op: op.literal for op in program.ops if op.literal is not None and _is_large(op.literal)
+        }
+        params = (*program.params, *(op.results[0] for op in weights))
+        ops = tuple(op for op in program.ops if op not in weights)
+        return Case(Block(params, ops, program.results), (*inputs, *weights.values()))
+
+    def work(self, program: Block) -> float:
+        return sum(map(work_of, program.walk()))
 
     def test(self, case: BlockCase) -> Failure | None:
         return self.bench.test(case)
@@ -79,10 +111,20 @@ class JaxBackend(Backend[Block]):
         return examiner.replay(self, case)
 
     def assess(self, case: BlockCase, outputs: list[Any] | None) -> Assessment:
-        gaps: list[str] = []
-        finding = examiner.Examiner(self, gaps.append).examine(case, outputs)
-        work = self.work(case.program)
-        return Assessment(finding, work, 0 if gaps else work, gaps)
+        return examiner.Examiner(self).assess(case, outputs)
+
+    def cure_changes_result(self, case: BlockCase, rule_id: str) -> bool | None:
+        case = pieces.replayable(self.bench, case)
+        try:
+            cured = self.bench.run(case)
+        except CallFailed:
+            return None
+        if rule_id not in self.matching(case, [load_table(self.settings).rules[rule_id]]):
+            return None  # it fired on what a replay lacks
+        try:
+            return not same_bits(cured, Bench.of(self.without(rule_id)).run(case))
+        except CallFailed:
+            return True
 
     def test_of_variants(self, finding: Finding) -> Callable[[BlockCase], Failure | None]:
         return shrink_ops.ImpatientTest(self.bench, finding)
@@ -95,16 +137,17 @@ class JaxBackend(Backend[Block]):
         ]
 
     def fingerprint(self, case: BlockCase) -> Hashable:
-        return hash((case.program.text(), *(hash(array.tobytes()) for array in case.inputs)))
+        splits = (param.split for param in case.program.params)
+        return hash((case.program.text(), *splits, *(hash(x.tobytes()) for x in case.inputs)))
 
     def second_opinions(self, case: BlockCase) -> dict[str, str]:
-        return examiner.second_opinions(self.bench, case)
+        return judges.second_opinions(self.bench, case)
 
     def is_disputed(self, opinions: Mapping[str, str]) -> bool:
-        return examiner.is_disputed(opinions)
+        return judges.is_disputed(opinions)
 
     def matching(self, case: BlockCase, rules: Sequence[Rule]) -> list[str]:
-        return list(self.bench.call("matching", case.program.text(), rules))
+        return list(self.bench.with_program("matching", case.program, rules, timeout=JUDGE_SECONDS))
 
     def drafts(self, case: BlockCase) -> Iterator[Sequence[Draft]]:
         text = self.bench.call("pretty", case.program.text())

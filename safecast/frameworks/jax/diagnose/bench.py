@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import tempfile
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from safecast._errors import SafecastError
 from safecast.diagnose.backend import Backend
 from safecast.diagnose.model import Case, Failure, Inconclusive
 from safecast.diagnose.session import Session
-from safecast.frameworks.jax.diagnose.judge import Bounded, Evaluator, TooSlow, is_known
+from safecast.frameworks.jax.diagnose.judge import (
+    LONG_LOOP,
+    Bounded,
+    Evaluator,
+    Rounding,
+    TooSlow,
+    is_known,
+    narrowed,
+    rejected,
+)
 from safecast.frameworks.jax.diagnose.literals import Array
 from safecast.frameworks.jax.diagnose.program import (
     Block,
@@ -27,11 +35,12 @@ from safecast.frameworks.jax.diagnose.program import (
     arguments_of,
     lone,
 )
+from safecast.frameworks.jax.diagnose.sharding import Split
 from safecast.frameworks.jax.vocabulary import tagged
 from safecast.guard.settings import Settings
 from safecast.sandbox import CallFailed, Died, Hung, Raised
 
-JUDGE_SECONDS = 60.0
+JUDGE_SECONDS = 300.0
 _PATIENCE = 10.0
 _MOST_INTERPRETED_ELEMENTS = 100_000
 _UNOPTIMISED = (
@@ -40,9 +49,22 @@ _UNOPTIMISED = (
     ("xla_disable_hlo_passes", "algsimp,fusion"),
 )
 _COMPILER = "safecast.frameworks.jax.diagnose.compiler"
+_DEVICE_FLAG = "--xla_force_host_platform_device_count"
 _SELF_CONTAINED = tagged("alone")
 _PURE_CALLS = ("lapack_", "mhlo.", "ducc_", "dynamic_ducc_", "blas_", "ApproxTopK")
 _accepted: dict[tuple[str, Any], bool] = {}
+
+
+@dataclass(frozen=True)
+class Build:
+    """All that decides what the compiler makes of a program."""
+
+    text: str
+    settings: Settings
+    options: tuple[tuple[str, Any], ...]
+    mesh: tuple[int, ...]
+    splits: tuple[Split | None, ...]
+    """Of the parameters."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +73,23 @@ class Judgement:
     kept: dict[Value, Array]
     unjudged: dict[Op, str]
     seconds: float
+    work: Mapping[Op, int]
+    foreign_work: Mapping[Op, int]
+
+    def stored(self, program: Block) -> list[Array]:
+        pairs = zip(self.expected, program.results, strict=True)
+        return [bound.stored(value.type.dtype) for bound, value in pairs]
 
     @property
     def may_be_endless(self) -> bool:
         return any(op.name == "while" for op in self.unjudged)
+
+
+@dataclass(frozen=True)
+class Trial:
+    failure: Failure | None
+    outputs: list[Array] | None = None
+    expected: Sequence[Bounded] = ()
 
 
 def can_replay(op: Op) -> bool:
@@ -68,11 +103,14 @@ def can_replay(op: Op) -> bool:
 def compare(expected: Sequence[Bounded], outputs: Sequence[Array]) -> Failure | None:
     wrong, detail = [], ""
     for position, (want, got) in enumerate(zip(expected, outputs, strict=True)):
-        if (places := np.flatnonzero(want.rejects(got))).size:
+        if got.shape != want.value.shape:
+            wrong.append(position)
+            detail = detail or f"got the shape {got.shape} where {want.value.shape} is right"
+        elif (places := rejected(want, got)).size:
             wrong.append(position)
             first = places[0]
             right, slack = want.value.flat[first], want.slack.flat[first]
-            shown = f"{right:.9g} ± {slack:.2g}" if slack else right
+            shown = f"{right:.9g} ± {slack:.2g}" if 0 < slack < 1e300 else right
             detail = detail or (
                 f"{places.size} of {got.size} elements differ: "
                 f"got {got.flat[first]} where {shown} is right"
@@ -99,10 +137,21 @@ class Bench:
     def compile_seconds(self) -> float:
         return max(self.session.hang_after, _PATIENCE)
 
-    def call(self, function: str, *args: Any, timeout: float = JUDGE_SECONDS) -> Any:
+    def call(
+        self, function: str, *args: Any, timeout: float = JUDGE_SECONDS, devices: int = 1
+    ) -> Any:
         """Calls a function of `compiler` by name, as this process does not import jax."""
-        target, env = f"{_COMPILER}:{function}", {"XLA_FLAGS": self.flags}
+        flags = self.flags
+        if devices > max(map(int, re.findall(rf"{_DEVICE_FLAG}=(\d+)", flags)), default=1):
+            flags += f" {_DEVICE_FLAG}={max(devices, 4)}"
+        target, env = f"{_COMPILER}:{function}", {"XLA_FLAGS": flags.strip()}
         return self.session.call(target, *args, timeout=timeout, env=env, preload=_COMPILER)
+
+    def with_program(self, function: str, program: Block, *args: Any, timeout: float) -> Any:
+        """Calls one of those that take a `Build` first."""
+        splits = tuple(param.split for param in program.params)
+        build = Build(program.text(), self.settings, self.options, program.mesh, splits)
+        return self.call(function, build, *args, timeout=timeout, devices=math.prod(program.mesh))
 
     def accepts(self, option: tuple[str, Any]) -> bool:
         if option not in _accepted:
@@ -112,10 +161,12 @@ class Bench:
                 return False
         return _accepted[option]
 
-    def judge(self, case: BlockCase, keep: Collection[Value] = ()) -> Judgement:
+    def judge(
+        self, case: BlockCase, keep: Collection[Value] = (), rounding: Rounding | None = None
+    ) -> Judgement:
         """Raises Inconclusive."""
         started, seconds = time.monotonic(), min(JUDGE_SECONDS, self.session.time_left())
-        evaluator = Evaluator(self._run_alone, seconds, self.loop_seconds)
+        evaluator = Evaluator(self._run_alone, seconds, self.loop_seconds, rounding)
         try:
             expected = evaluator.run(case, keep)
         except TooSlow:
@@ -123,7 +174,17 @@ class Bench:
             raise Inconclusive(f"too large: not evaluated in {JUDGE_SECONDS:.0f} s") from None
         except MemoryError:
             raise Inconclusive("too large: out of memory") from None
-        return Judgement(expected, evaluator.kept, evaluator.unjudged, time.monotonic() - started)
+        seconds, work = time.monotonic() - started, (evaluator.work, evaluator.foreign_work)
+        return Judgement(expected, evaluator.kept, evaluator.unjudged, seconds, *work)
+
+    def narrowed(
+        self, case: BlockCase, judgement: Judgement, outputs: list[Array]
+    ) -> list[Bounded]:
+        """The bounds, narrowed by experiment where that shows `outputs` to be wrong."""
+        if LONG_LOOP in judgement.unjudged.values():
+            return judgement.expected
+        patient = replace(self, loop_seconds=min(self.loop_seconds, 0.1 + 4 * judgement.seconds))
+        return narrowed(judgement.expected, outputs, lambda r: patient.judge(case, (), r).expected)
 
     def values(self, case: BlockCase) -> dict[Value, Array]:
         """Of the inputs and of all that the top level computes."""
@@ -131,32 +192,39 @@ class Bench:
         return {**arguments_of(case), **self.judge(case, keep).kept}
 
     def run(self, case: BlockCase, seconds: float = JUDGE_SECONDS) -> list[Array]:
-        build = (case.program.text(), self.settings, self.options)
-        self.call("build", *build, timeout=self.compile_seconds)
-        outputs: list[Array] = self.call("execute", *build, case.inputs, timeout=seconds)
-        return outputs
+        self.with_program("build", case.program, timeout=self.compile_seconds)
+        return list(self.with_program("execute", case.program, case.inputs, timeout=seconds))
 
     def test(self, case: BlockCase, judgement: Judgement | None = None) -> Failure | None:
         """How the compiler fails on the case, or None if it is right. Raises Inconclusive."""
-        build, patience = (case.program.text(), self.settings, self.options), _PATIENCE
+        return self.trial(case, judgement).failure
+
+    def trial(
+        self, case: BlockCase, judgement: Judgement | None = None, narrow: bool = True
+    ) -> Trial:
+        patience = _PATIENCE
         try:
-            self.call("build", *build, timeout=self.compile_seconds)
+            self.with_program("build", case.program, timeout=self.compile_seconds)
             judgement = judgement or self.judge(case)
             if not judgement.may_be_endless:
                 patience += 10 * judgement.seconds
-            outputs = self.call("execute", *build, case.inputs, timeout=patience)
+            outputs = self.with_program("execute", case.program, case.inputs, timeout=patience)
         except Raised as error:
             message = error.message.strip().partition("\n")[0][:300]
             if error.type_name == SafecastError.__name__:
                 raise Inconclusive(f"could not be replayed ({message})") from None
-            return Failure("error", message)
+            return Trial(Failure("error", message))
         except Died as death:
-            return Failure("crash", str(death))
+            return Trial(Failure("crash", str(death)))
         except Hung as hang:
             if judgement and judgement.may_be_endless:
                 raise Inconclusive("a loop that may be endless") from None
-            return Failure("hang", str(hang))
-        return compare(judgement.expected, outputs)
+            return Trial(Failure("hang", str(hang)))
+        expected = judgement.expected
+        if not (failure := compare(expected, outputs)) and narrow:
+            expected = self.narrowed(case, judgement, outputs)
+            failure = compare(expected, outputs)
+        return Trial(failure, outputs, expected)
 
     def interpreted(self, case: BlockCase) -> list[Array] | None:
         """By the StableHLO reference interpreter, if it is quick enough and knows the ops."""
@@ -164,13 +232,13 @@ class Bench:
         work = sum(value.type.size for op in ops for value in (*op.operands, *op.results))
         if work <= _MOST_INTERPRETED_ELEMENTS:
             with contextlib.suppress(CallFailed):
-                return list(
-                    self.call("interpret", case.program.text(), case.inputs, timeout=_PATIENCE)
-                )
+                text = case.program.on_one_device().text()
+                return list(self.call("interpret", text, case.inputs, timeout=_PATIENCE))
         return None
 
     def op_by_op(self, case: BlockCase) -> list[Array] | None:
         """By XLA, with one program for each op, and fusion and optimisation off."""
+        case = replace(case, program=case.program.on_one_device())
         known = arguments_of(case)
         for op in case.program.ops:
             inputs = [known[value] for value in dict.fromkeys(op.inputs())]
@@ -184,15 +252,15 @@ class Bench:
         if can_replay(op):
             options = tuple(o for o in _UNOPTIMISED if self.accepts(o))
             with contextlib.suppress(CallFailed):
-                return replace(self, options=options).run(Case(lone(op), tuple(inputs)), _PATIENCE)
+                case = Case(lone(op).on_one_device(), tuple(inputs))
+                return replace(self, options=options).run(case, _PATIENCE)
         return None
 
     def passes_that_act(self, program: Block) -> list[str]:
         """XLA's passes that change the program, and the one after the last, which may have died."""
         with tempfile.TemporaryDirectory() as folder:
             with contextlib.suppress(CallFailed):
-                arguments = (program.text(), self.settings, self.options, folder)
-                self.call("passes_that_act", *arguments, timeout=self.compile_seconds)
+                self.with_program("passes_that_act", program, folder, timeout=self.compile_seconds)
             names = " ".join(sorted(path.name for path in Path(folder).iterdir()))
         passes = (
             re.findall(r"\.after_([\w-]+)", names)

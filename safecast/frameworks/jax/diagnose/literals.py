@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -24,6 +26,10 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
 
 def type_of_array(array: Array) -> TensorType:
     return TensorType(array.dtype.name, array.shape)
+
+
+def same_bits(first: Sequence[Array], second: Sequence[Array]) -> bool:
+    return all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
 
 
 def parse_dense(text: str) -> Array:
@@ -95,6 +101,12 @@ def period(array: Array) -> Array:
         if data.startswith(memoryview(data)[length * flat.itemsize :]):
             return flat[:length]
     return flat
+
+
+def repeated_to(pattern: Array, shape: Sequence[int]) -> Array:
+    """As `np.resize`, which takes seconds to repeat a short pattern millions of times."""
+    size = math.prod(shape)
+    return np.tile(pattern.ravel(), -(-size // max(pattern.size, 1)))[:size].reshape(shape)
 
 
 def as_list(array: Array) -> list[Any]:

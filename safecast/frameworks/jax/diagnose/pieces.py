@@ -8,6 +8,7 @@ takes the values at its cuts as exact inputs.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from safecast.frameworks.jax.diagnose.bench import Bench, can_replay
 from safecast.frameworks.jax.diagnose.judge import is_inexact, is_known, taken_branch
 from safecast.frameworks.jax.diagnose.literals import Array
 from safecast.frameworks.jax.diagnose.program import (
+    CONSTRAINT,
     Block,
     BlockCase,
     Op,
@@ -26,7 +28,7 @@ from safecast.frameworks.jax.vocabulary import CONTROL_FLOW, tagged
 
 _MOST_ELEMENTS = 2**22
 """That one piece may return."""
-_NEVER_ROUND, _MAGNIFY = frozenset(tagged("exact")), frozenset(tagged("steps"))
+_NEVER_ROUND, _MAGNIFY = frozenset((*tagged("exact"), CONSTRAINT)), frozenset(tagged("steps"))
 
 
 def _magnifies(op: Op) -> bool:
@@ -62,13 +64,12 @@ def pieces(
 ) -> Iterator[BlockCase]:
     """Between them they compute all that `wanted` needs. `values` holds those at the cuts."""
     program = Block(case.program.params, case.program.ops, tuple(wanted)).pruned()
-    made = [result for op in program.ops for result in op.results]
-    stand_ins = {value: Value(value.type) for value in made if value in values}
+    stand_ins = {value: replace(value) for value in cuts(program) if value in values}
     known = {**arguments_of(case), **{stand_ins[value]: values[value] for value in stand_ins}}
     ops = [
         op.with_inputs(lambda value: stand_ins.get(value, value))
         for op in program.ops
-        if can_replay(op) and is_known(op) and not (op in without and op.name == "while")
+        if can_replay(op) and is_known(op) and op not in without
     ]
     ends = {*stand_ins, *program.results}
     group: list[Value] = []
@@ -84,11 +85,8 @@ def pieces(
 
 
 def inside(op: Op, values: Mapping[Value, Array]) -> BlockCase:
-    """The branch that is taken, or a loop's first turn, as a program of its own."""
-    if op.name == "while":
-        body = op.regions[1].called_with(op.operands)
-    else:
-        body = taken_branch(op, np.asarray(values[op.operands[0]]))
+    """The branch that is taken, as a program of its own."""
+    body = taken_branch(op, np.asarray(values[op.operands[0]]))
     made = {result for inner in body.ops for result in inner.results}
     return case_of(body.ops, [result for result in body.results if result in made], values)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,14 +11,19 @@ from typing import TypeAlias
 
 from safecast.diagnose.model import Case
 from safecast.frameworks.jax.diagnose.literals import Array, format_dense, parse_dense
+from safecast.frameworks.jax.diagnose.sharding import Split, mesh_text
 from safecast.frameworks.jax.ir.dtypes import mlir_text
 from safecast.frameworks.jax.vocabulary import CONTROL_FLOW
 from safecast.table import TensorType
+
+CONSTRAINT = "sharding_constraint"
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
     type: TensorType
+    split: Split | None = None
+    """Binding for a parameter and for a sharding constraint's result. Of others it is a guess."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,16 +47,8 @@ class Op:
     def integers(self, name: str, default: Iterable[int] = ()) -> list[int]:
         """An attribute's integers, flattened. "a.b" is the field b of the attribute a."""
         attribute, _, part = name.partition(".")
-        text = self.attrs.get(attribute, "")
-        if part:
-            found = re.search(rf"\b{part} = (\[.*?\]|\d+)", text)
-            text = found[1] if found else ""
-        if not text:
-            return list(default)
-        if text.startswith("dense"):
-            return [int(number) for number in parse_dense(text).flat]
-        words = re.findall(r"(?<!\w)-?\d+|true|false", text)
-        return [int({"true": "1", "false": "0"}.get(word, word)) for word in words]
+        numbers = _integers(self.attrs.get(attribute, ""), part)
+        return list(default if numbers is None else numbers)
 
     def word(self, name: str) -> str:
         """The last word of an attribute, such as an enum's value or a custom call's target."""
@@ -69,6 +67,19 @@ class Op:
         return replace(self, operands=tuple(map(change, self.operands)), regions=regions)
 
 
+@functools.lru_cache(maxsize=4096)
+def _integers(text: str, part: str) -> tuple[int, ...] | None:
+    if part:
+        found = re.search(rf"\b{part} = (\[.*?\]|\d+)", text)
+        text = found[1] if found else ""
+    if not text:
+        return None
+    if text.startswith("dense"):
+        return tuple(int(number) for number in parse_dense(text).flat)
+    words = re.findall(r"(?<!\w)-?\d+|true|false", text)
+    return tuple(int({"true": "1", "false": "0"}.get(word, word)) for word in words)
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     params: tuple[Value, ...]
@@ -76,9 +87,28 @@ class Block:
     results: tuple[Value, ...]
 
     def captured(self) -> list[Value]:
+        return list(self._captured)
+
+    @functools.cached_property
+    def _captured(self) -> list[Value]:
         own = {*self.params, *(result for op in self.ops for result in op.results)}
         used = [*(value for op in self.ops for value in op.inputs()), *self.results]
         return [value for value in dict.fromkeys(used) if value not in own]
+
+    @functools.cached_property
+    def last_uses(self) -> dict[Op, list[Value]]:
+        """For each op, the values that nothing needs after it."""
+        last = {value: op for op in self.ops for value in (*op.inputs(), *op.results)}
+        finished: dict[Op, list[Value]] = {op: [] for op in self.ops}
+        for value in last.keys() - set(self.results):
+            finished[last[value]].append(value)
+        return finished
+
+    @functools.cached_property
+    def mesh(self) -> tuple[int, ...]:
+        """Empty for a program on one device."""
+        bound = (*self.params, *(op.results[0] for op in self.walk() if op.name == CONSTRAINT))
+        return next((value.split.mesh for value in bound if value.split), ())
 
     def walk(self, bodies: bool = False) -> Iterator[Op]:
         """Every op, in loops and branches too. With `bodies`, those in scalar bodies as well."""
@@ -141,18 +171,47 @@ class Block:
         """A copy with values of its own, which uses `arguments` for the parameters."""
         renamed = {value: value for value in self.captured()}
         renamed.update(zip(self.params, arguments, strict=True))
-        return self.mapped(lambda value: renamed.setdefault(value, Value(value.type)))
+        return self.mapped(lambda value: renamed.setdefault(value, replace(value)))
 
     def with_calls(self) -> Block:
         """With a call for each op that was inlined."""
 
         def called(op: Op) -> Op:
-            return replace(op, is_called=op.is_inlined and op.name != "constant")
+            return replace(op, is_called=op.is_inlined and op.name not in ("constant", CONSTRAINT))
 
         return self.mapped(lambda value: value, called)
 
+    def with_splits(self, change: Callable[[Split], Split | None]) -> Block:
+        """A constraint that is left without a split is dropped."""
+        sources = {
+            op.results[0]: op.operands[0]
+            for op in self.walk()
+            if op.name == CONSTRAINT and (split := op.results[0].split) and not change(split)
+        }
+
+        @functools.cache
+        def changed(value: Value) -> Value:
+            if value in sources:
+                return changed(sources[value])
+            return Value(value.type, value.split and change(value.split))
+
+        def tidied(block: Block) -> Block:
+            kept = (op for op in block.ops if op.results[0] not in sources)
+            ops = (replace(op, regions=tuple(map(tidied, op.regions))) for op in kept)
+            return replace(block, ops=tuple(ops))
+
+        return tidied(self).mapped(changed)
+
+    def on_one_device(self) -> Block:
+        return self.with_splits(lambda split: None) if self.mesh else self
+
     def text(self) -> str:
-        return "\n".join(_Printer("main").functions(self))
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
+        needs_mesh = any(op.name == CONSTRAINT for op in self.walk())
+        return "\n".join([*[mesh_text(self.mesh)] * needs_mesh, *_Printer("main").functions(self)])
 
 
 BlockCase: TypeAlias = Case[Block]
@@ -171,6 +230,10 @@ def arguments_of(case: BlockCase) -> dict[Value, Array]:
 
 def constant(result: Value, literal: Array, line: str | None = None) -> Op:
     return Op("constant", (), (result,), line=line, literal=literal)
+
+
+def constraint(operand: Value, split: Split, line: str | None) -> Op:
+    return Op(CONSTRAINT, (operand,), (Value(operand.type, split),), dialect="sdy", line=line)
 
 
 def lone(op: Op) -> Block:
@@ -222,6 +285,8 @@ class _Printer:
             f"{{\n^bb0({self._params(r)}):\n{self._body(r, 'stablehlo')}}}" for r in op.regions
         )
         attrs = op.attrs if op.literal is None else {"value": format_dense(op.literal)}
+        if op.name == CONSTRAINT and (split := op.results[0].split):
+            attrs = {"sharding": split.attribute()}
         return (
             f'{", ".join(map(self._define, op.results))} = "{op.dialect}.{op.name}"'
             f"({self._use(op.operands)}) {regions and f'({regions}) '}"

@@ -20,6 +20,7 @@ from safecast.frameworks.jax.diagnose.literals import (
     is_splat,
     numpy_dtype,
     period,
+    repeated_to,
     type_of_array,
 )
 from safecast.frameworks.jax.diagnose.program import BlockCase, Op, Value
@@ -92,9 +93,13 @@ def _cast(numbers: Array, dtype: str) -> Array:
     return numbers.astype(numpy_dtype(dtype))
 
 
-def _fillings(tensor: TensorType) -> list[Array]:
-    counting = _cast(np.arange(min(tensor.size, 2**16)), tensor.dtype)
-    return [np.resize(pattern, tensor.shape) for pattern in [*_patterns(tensor.dtype), counting]]
+def _counting(tensor: TensorType) -> Array:
+    return _cast(np.arange(min(tensor.size, 2**16)), tensor.dtype)
+
+
+def _fillings(tensor: TensorType) -> Iterator[Array]:
+    for pattern in [*_patterns(tensor.dtype), _counting(tensor)]:
+        yield repeated_to(pattern, tensor.shape)
 
 
 def _is_made_up(array: Array) -> bool:
@@ -105,7 +110,7 @@ def _is_made_up(array: Array) -> bool:
     repeated, plain = period(array), np.concatenate(_patterns(dtype))
     if repeated.size <= 7 and all(x.tobytes() in plain.tobytes() for x in repeated):
         return True
-    return array.tobytes() == _fillings(type_of_array(array))[-1].tobytes()
+    return array.tobytes() == repeated_to(_counting(type_of_array(array)), array.shape).tobytes()
 
 
 def make_up_values(shrinker: Shrinker) -> None:
@@ -135,7 +140,7 @@ def _make_up_inputs(shrinker: Shrinker) -> None:
         return shrinker.attempt(replace(shrinker.case, inputs=tuple(inputs)))
 
     choices = [_fillings(param.type) for param in shrinker.case.program.params]
-    if attempt([fillings[0] for fillings in choices]):
+    if attempt([next(_fillings(param.type)) for param in shrinker.case.program.params]):
         return
     for position, fillings in enumerate(choices):
         inputs = shrinker.case.inputs
@@ -147,7 +152,7 @@ def _make_up_inputs(shrinker: Shrinker) -> None:
         pools = [(np.concatenate(_patterns(x.dtype.name)), x.shape) for x in shrinker.case.inputs]
         attempt(
             [
-                np.resize(random.choice(pool, random.choice([1, 3, 7])), shape)
+                repeated_to(random.choice(pool, random.choice([1, 3, 7])), shape)
                 for pool, shape in pools
             ]
         )
@@ -197,12 +202,14 @@ def _resized(case: BlockCase, size: int, target: int) -> Iterator[BlockCase]:
 def _with_sizes(case: BlockCase, change: Callable[[int], int]) -> BlockCase:
     @functools.cache
     def resized(value: Value) -> Value:
-        return Value(TensorType(value.type.dtype, tuple(map(change, value.type.shape))))
+        return replace(
+            value, type=TensorType(value.type.dtype, tuple(map(change, value.type.shape)))
+        )
 
     def cropped(array: Array) -> Array:
         shape = tuple(map(change, array.shape))
         if _is_made_up(array):
-            return np.resize(array, shape)
+            return repeated_to(array, shape)
         return np.asarray(array[tuple(map(slice, shape))])
 
     def edit(op: Op) -> Op:

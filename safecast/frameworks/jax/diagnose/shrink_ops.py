@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +13,8 @@ import numpy as np
 from safecast.diagnose.model import Failure, Finding
 from safecast.diagnose.shrink import FEW_OPS, Shrinker
 from safecast.frameworks.jax.diagnose.bench import Bench
-from safecast.frameworks.jax.diagnose.literals import Array, numpy_dtype
+from safecast.frameworks.jax.diagnose.literals import numpy_dtype
+from safecast.frameworks.jax.diagnose.loops import Turns
 from safecast.frameworks.jax.diagnose.pieces import inside
 from safecast.frameworks.jax.diagnose.program import (
     Block,
@@ -25,7 +27,7 @@ from safecast.frameworks.jax.diagnose.program import (
 )
 from safecast.frameworks.jax.vocabulary import CONTROL_FLOW
 
-_MOST_TURNS = 64
+_MOST_TURNS, _TURNS_SECONDS = 256, 30.0
 
 
 class ImpatientTest:
@@ -177,26 +179,15 @@ def _enter_regions(shrinker: Shrinker) -> bool:
             if shrinker.attempt(inside(op, values)):
                 return True
             continue
-        # Loops often start with one value in several places, which a later turn tells apart.
-        state = tuple(Value(value.type) for value in op.operands)
-        values.update(zip(state, map(values.__getitem__, op.operands), strict=True))
-        condition, body = (region.called_with(state) for region in op.regions)
-        for _ in range(_MOST_TURNS):
-            if not _results(Bench.of(shrinker.backend), condition, values)[0]:
-                break
-            if shrinker.attempt(inside(replace(op, operands=state), values)):
+        bench = Bench.of(shrinker.backend)
+        turns = Turns(bench, op, values, _TURNS_SECONDS)
+        for turn in itertools.islice(turns, _MOST_TURNS):
+            if shrinker.attempt(turn):
                 return True
             if shrinker.finding.failure.kind != "wrong result":
                 break
-            values.update(
-                zip(state, _results(Bench.of(shrinker.backend), body, values), strict=True)
-            )
+            turns.advance(bench.judge(turn).stored(turn.program))
     return False
-
-
-def _results(bench: Bench, block: Block, values: dict[Value, Array]) -> list[Array]:
-    known = {**values, **bench.values(case_of(block.ops, block.results, values))}
-    return [known[result] for result in block.results]
 
 
 def _simpler_loops(program: Block) -> Iterator[Block]:

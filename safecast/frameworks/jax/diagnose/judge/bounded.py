@@ -14,9 +14,6 @@ from safecast.frameworks.jax.diagnose.literals import Array, numpy_dtype
 from safecast.frameworks.jax.ir.dtypes import bits, is_float, is_integer
 from safecast.table import TensorType
 
-# A bound is of use if it is below this share of the element, or of the tensor's typical element.
-_USEFUL_SHARE = 0.25
-
 
 @dataclass(frozen=True)
 class Precision:
@@ -87,6 +84,13 @@ class Bounded:
     def slack(self) -> Array:
         return np.broadcast_to(0.0, self.value.shape) if self.radius is None else self.radius
 
+    def widened(self) -> Bounded:
+        """With the value in its working dtype, which that of a large input is not at first."""
+        dtype = self.value.dtype
+        if dtype.kind in "biuc" or dtype == np.float64:
+            return self
+        return Bounded(self.value.astype(np.float64), self.radius)
+
     def moved(self, move: Callable[[Array], Any]) -> Bounded:
         radius = None if self.radius is None else np.asarray(move(self.radius))
         return Bounded(np.asarray(move(self.value)), radius, self.shift)
@@ -110,14 +114,6 @@ class Bounded:
                 if self.value.dtype.kind in "fc":
                     fits |= np.abs(got - self.value) <= self.radius
         return np.asarray(~fits)
-
-    def loose_count(self) -> int:
-        """How many elements have a bound so wide that a plainly wrong value would pass."""
-        if self.radius is None or self.value.dtype.kind not in "fc":
-            return int(np.count_nonzero(self.slack))
-        size = np.nan_to_num(np.abs(self.value), nan=0, posinf=0)
-        typical = max(float(np.mean(size / size.size) * size.size), 1e-30) if size.size else 0
-        return int(np.count_nonzero(self.radius > _USEFUL_SHARE * np.maximum(size, typical)))
 
 
 def moved_together(move: Callable[..., Any], parts: Sequence[Bounded]) -> Bounded:

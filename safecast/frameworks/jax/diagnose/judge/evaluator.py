@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import time
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, MutableMapping, Sequence
 
 import numpy as np
 
-from safecast.frameworks.jax.diagnose.judge import elementwise, folding, linear, movement
+from safecast.frameworks.jax.diagnose.judge import elementwise, folding, linear, movement, slabs
 from safecast.frameworks.jax.diagnose.judge.bounded import (
     Bounded,
     doubtful,
@@ -23,15 +23,22 @@ from safecast.frameworks.jax.diagnose.program import (
     Op,
     Value,
 )
-from safecast.frameworks.jax.vocabulary import CONTROL_FLOW
+from safecast.frameworks.jax.vocabulary import CONTROL_FLOW, MOVEMENT, RESHAPING
 
 Scope = MutableMapping[Value, Bounded]
 RunAlone = Callable[[Op, Sequence[Array]], Sequence[Array] | None]
 """Has XLA run one op on its distinct inputs, with optimisation off. None if it cannot."""
+Rounding = Callable[[Op, Bounded, str], Bounded]
+"""Takes each result of an op, with its dtype, and gives what is to stand for it."""
 
 _ONE_RESULT = {**movement.RULES, **linear.RULES}
 _KNOWN = {*_ONE_RESULT, *elementwise.NAMES, *folding.RULES, *CONTROL_FLOW, "optimization_barrier"}
 _ON_ARRAYS = {*elementwise.NAMES, "constant", "case", "optimization_barrier"}
+_TAKE_ANY_DTYPE = {
+    *RESHAPING, *CONTROL_FLOW, *elementwise.NAMES, "dot_general", "dynamic_slice", "gather",
+    "reverse", "sharding_constraint", "slice",
+}  # fmt: skip
+_FREE = {*RESHAPING, *CONTROL_FLOW, "constant", "optimization_barrier", "sharding_constraint"}
 LONG_LOOP = "a loop too long to follow"
 
 
@@ -43,36 +50,60 @@ def is_known(op: Op) -> bool:
     return op.name in _KNOWN
 
 
+def work_of(op: Op) -> int:
+    """The elements that it reads and writes, without those of the ops in its regions."""
+    if op.name in _FREE:
+        return 1
+    if op.name == "dynamic_update_slice":
+        return op.operands[1].type.size
+    return sum(v.type.size for v in (*op.results, *(() if op.name in MOVEMENT else op.operands)))
+
+
 class Evaluator:
     """For one case. A loop that outlasts `loop_seconds` of CPU time has unknown results."""
 
-    def __init__(self, run_alone: RunAlone, seconds: float, loop_seconds: float) -> None:
-        self._run_alone = run_alone
+    def __init__(
+        self,
+        run_alone: RunAlone,
+        seconds: float,
+        loop_seconds: float,
+        rounding: Rounding | None = None,
+    ) -> None:
+        self._run_alone, self._rounding = run_alone, rounding
         self._deadline = time.monotonic() + seconds
         self._loop_seconds = loop_seconds
-        self._last_uses: dict[Block, dict[Op, list[Value]]] = {}
+        self._program: Block | None = None
         self.kept: dict[Value, Array] = {}
         """The values asked for, rounded to their dtypes."""
         self.unjudged: dict[Op, str] = {}
         """The ops whose results had to be left open, and what to call them."""
+        self.work: Counter[Op] = Counter()
+        """For each op of the top level, with all that ran inside it."""
+        self.foreign_work: Counter[Op] = Counter()
+        """The part of that which the evaluator could not do itself."""
 
     def run(self, case: BlockCase, keep: Collection[Value] = ()) -> list[Bounded]:
+        self._program = case.program
         with np.errstate(all="ignore"):
-            return self._block(case.program, list(map(Bounded.exactly, case.inputs)), {}, keep)
+            results = self._block(case.program, list(map(slabs.as_given, case.inputs)), {}, keep)
+            return [result.widened() for result in results]
 
     def _block(
         self, block: Block, args: Sequence[Bounded], outer: Scope, keep: Collection[Value] = ()
     ) -> list[Bounded]:
         own = dict(zip(block.params, args, strict=True))
         scope: Scope = ChainMap(own, outer) if outer else own
-        if block not in self._last_uses:
-            self._last_uses[block] = _last_uses(block)
-        for op, finished in self._last_uses[block].items():
+        for op, finished in block.last_uses.items():
             if time.monotonic() > self._deadline:
                 raise TooSlow
+            if block is self._program:
+                self._top = op
+            self.work[self._top] += work_of(op)
             results = self._op(op, [scope[operand] for operand in op.operands], scope)
             for value, result in zip(op.results, results, strict=True):
-                own[value] = result
+                own[value] = (
+                    self._rounding(op, result, value.type.dtype) if self._rounding else result
+                )
                 if value in keep:
                     self.kept[value] = result.stored(value.type.dtype)
             for value in finished:
@@ -80,11 +111,13 @@ class Evaluator:
         return [scope[result] for result in block.results]
 
     def _op(self, op: Op, args: list[Bounded], scope: Scope) -> list[Bounded]:
+        if op.name not in _TAKE_ANY_DTYPE:
+            args = [arg.widened() for arg in args]
         try:
             if op.name in _ONE_RESULT:
                 return [_ONE_RESULT[op.name](op, *args)]
             if op.name in elementwise.NAMES:
-                return [elementwise.evaluate(op, args)]
+                return [_elementwise(op, args)]
             if op.name in folding.RULES:
                 return folding.RULES[op.name](op, functools.partial(self._scalar_body, scope), args)
         except (NotImplementedError, LookupError, TypeError, ValueError):  # a form not foreseen
@@ -115,19 +148,18 @@ class Evaluator:
 
     def _loop(self, op: Op, state: list[Bounded], scope: Scope) -> list[Bounded]:
         condition, body = op.regions
-        started = time.thread_time()
+        started, is_sure = time.thread_time(), True
         while True:
             (goes_on,) = self._block(condition, state, scope)
-            if doubtful(goes_on):
-                self.unjudged[op] = "a loop whose length depends on rounding"
-            elif not goes_on.value:
-                return state
-            elif time.thread_time() - started > self._loop_seconds:
+            if doubtful(goes_on):  # followed all the same, as the compiler may well agree
+                self.unjudged.setdefault(op, "a loop whose length depends on rounding")
+                is_sure = False
+            if not goes_on.value:
+                return [part.unknown_where(not is_sure) for part in state]
+            if time.thread_time() - started > self._loop_seconds:
                 self.unjudged[op] = LONG_LOOP
-            else:
-                state = self._block(body, state, scope)
-                continue
-            return [part.unknown_where(True) for part in state]
+                return [part.unknown_where(True) for part in state]
+            state = self._block(body, state, scope)
 
     def _foreign(self, op: Op, scope: Scope) -> list[Bounded]:
         """XLA's own answer for the op alone. It is binding only where nothing can round."""
@@ -145,6 +177,7 @@ class Evaluator:
         ):
             return list(map(Bounded.exactly, guesses))
         self.unjudged[op] = op.label
+        self.foreign_work[self._top] += work_of(op)
         if guesses is None:
             return [Bounded.unknown(result.type) for result in op.results]
         return [Bounded.unknown(type_of_array(guess), guess) for guess in guesses]
@@ -156,10 +189,19 @@ def taken_branch(op: Op, selector: Array) -> Block:
     return op.regions[int(selector) if 0 <= int(selector) < len(op.regions) else -1]
 
 
-def _last_uses(block: Block) -> dict[Op, list[Value]]:
-    """For each op, the values that nothing needs after it."""
-    last = {value: op for op in block.ops for value in (*op.inputs(), *op.results)}
-    finished: dict[Op, list[Value]] = {op: [] for op in block.ops}
-    for value in last.keys() - set(block.results):
-        finished[last[value]].append(value)
-    return finished
+def _elementwise(op: Op, args: list[Bounded]) -> Bounded:
+    shape = op.results[0].type.shape
+    is_plain = all(arg.value.shape in (shape, ()) for arg in args)
+    if op.results[0].type.size <= slabs.SLAB or not is_plain:
+        return elementwise.evaluate(op, _each_once(Bounded.widened, args))
+
+    def slab(window: slabs.Window) -> Bounded:
+        return elementwise.evaluate(op, _each_once(lambda x: slabs.part(x, window), args))
+
+    return slabs.assembled(shape, slabs.windows(shape), slab)
+
+
+def _each_once(change: Callable[[Bounded], Bounded], args: list[Bounded]) -> list[Bounded]:
+    """An operand that is given twice stays one object, which `compare` makes use of."""
+    changed = {arg: change(arg) for arg in dict.fromkeys(args)}
+    return [changed[arg] for arg in args]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from safecast.frameworks.jax.diagnose.judge import slabs
 from safecast.frameworks.jax.diagnose.judge.bounded import (
     Bounded,
     is_inexact,
@@ -22,12 +23,16 @@ from safecast.frameworks.jax.diagnose.program import Op
 
 Bilinear = Callable[[Array, Array], Array]
 
+_BLOCK = 2**19
+"""About as many elements of a product's operand are widened at a time."""
+
 
 def are_whole(*parts: Bounded) -> bool:
     """True for exact whole numbers, whose sums do not round while they are small."""
     if any(part.radius is not None for part in parts):
         return False
-    return all(p.value.dtype.kind != "f" or (p.value == np.round(p.value)).all() for p in parts)
+    floats = [part.value for part in parts if part.value.dtype.kind == "f"]
+    return all((x == np.round(x)).all() for x in [*(x.flat[:8] for x in floats), *floats])
 
 
 def summation_error(terms: Any, dtype: str) -> Any:
@@ -65,9 +70,9 @@ def _products(
     error = summation_error(terms, "float32" if sums_wide else dtype) + eps * (
         4 if value.dtype.kind == "c" else 1
     )
-    carried = combine(size_a * error + a.slack * (1 + error), size_b + b.slack)
+    carried = combine(size_a * error + a.slack * (1 + error), size_b)
     if b.radius is not None:
-        carried = carried + combine(size_a, b.radius)
+        carried = carried + combine((size_a + a.slack) * (1 + error), b.radius)
     return rounded(value, carried + terms * precision_of(dtype).underflow, dtype)
 
 
@@ -83,11 +88,24 @@ def _dot(op: Op, a: Bounded, b: Bounded) -> Bounded:
         return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
 
     def combine(x: Array, y: Array) -> Array:
-        return np.asarray(x @ y.transpose(0, 2, 1)).reshape(op.results[0].type.shape)
+        return np.asarray(x @ y.transpose(0, 2, 1))
 
     a, b = a.moved(lambda x: stacked("lhs", x)), b.moved(lambda x: stacked("rhs", x))
-    (_, rows, terms), columns = a.value.shape, b.value.shape[1]
-    return _products(op, combine, a, b, terms, min(rows, columns) > 1)
+    (batch, rows, terms), columns = a.value.shape, b.value.shape[1]
+
+    def block(window: slabs.Window) -> Bounded:
+        batches, own_rows, own_columns = window
+        x, y = slabs.part(a, (batches, own_rows)), slabs.part(b, (batches, own_columns))
+        return _products(op, combine, x, y, terms, min(rows, columns) > 1)
+
+    side = min(max(_BLOCK // max(terms * batch, 1), 256), 1024)
+    places = (
+        (slice(None), slice(row, row + side), slice(column, column + side))
+        for row in range(0, max(rows, 1), side)
+        for column in range(0, max(columns, 1), side)
+    )
+    result = slabs.assembled((batch, rows, columns), places, block)
+    return result.moved(lambda x: x.reshape(op.results[0].type.shape))
 
 
 def _convolution(op: Op, a: Bounded, b: Bounded) -> Bounded:

@@ -145,6 +145,7 @@ RULES: Mapping[str, Callable[..., Bounded]] = {
     "pad": _pad,
     "reshape": lambda op, x: x.moved(lambda a: a.reshape(op.results[0].type.shape)),
     "reverse": lambda op, x: x.moved(lambda a: np.flip(a, op.integers("dimensions"))),
+    "sharding_constraint": lambda op, x: x,
     "slice": _slice,
     "transpose": lambda op, x: x.moved(lambda a: a.transpose(op.integers("permutation"))),
 }

@@ -1,0 +1,88 @@
+"""Narrows a useless bound by experiment: to what the program gives however its ops round.
+
+The worst-case bound lets each use of a value round in its own way, so it cannot tell that
+`y - max(y)` is never positive. Here each value is rounded once, as the program says, and in
+further runs moved by several times its op's own error. If all runs agree, the program is well
+conditioned, and a result far from them is wrong.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from safecast.frameworks.jax.diagnose.judge.bounded import Bounded, is_inexact, precision_of
+from safecast.frameworks.jax.diagnose.judge.closeness import USEFUL_SHARE, rejected, scale_of
+from safecast.frameworks.jax.diagnose.judge.evaluator import Rounding
+from safecast.frameworks.jax.diagnose.literals import Array, numpy_dtype
+from safecast.frameworks.jax.diagnose.program import Op
+from safecast.frameworks.jax.vocabulary import ACCUMULATING
+
+_GAIN, _MARGIN = 8, 16
+_LEAST_SHARE, _LEAST_ULPS = 0.01, 32
+# Seed and direction. Of two opposite runs, one moves toward any edge that a decision is near.
+_RUNS = ((0, 0), (1, 1), (1, -1), (2, 1), (2, -1))
+
+
+def _rounding(seed: int, direction: int) -> Rounding:
+    numbers = itertools.count()
+
+    def round_once(op: Op, result: Bounded, dtype: str) -> Bounded:
+        number = next(numbers)
+        if result.radius is None or not is_inexact(dtype):
+            return result
+        value, is_open = result.widened().value, result.radius == np.inf
+        if direction:
+            random = np.random.default_rng([seed, number])
+            noise: Array = np.asarray(random.uniform(-1, 1, value.shape))
+            if value.dtype.kind == "c":
+                noise = noise + 1j * random.uniform(-1, 1, value.shape)
+            # A sum's bound is far above its real error as it is.
+            gain = direction * (1 if op.name in ACCUMULATING else _GAIN)
+            value = value + gain * noise * np.where(is_open, 0, result.radius)
+        value = np.asarray(value).astype(numpy_dtype(dtype)).astype(value.dtype)
+        return Bounded(value, None, result.shift).unknown_where(is_open)
+
+    return round_once
+
+
+def _within(bound: Bounded, share: float, is_open: Array | bool = False) -> Bounded:
+    radius = share * scale_of(bound)(bound.value)
+    radius = np.where(radius > 0, radius, np.finfo(np.float64).max)  # of all zeros: any number
+    return Bounded(bound.value, np.where(is_open, bound.slack, np.minimum(bound.slack, radius)))
+
+
+def narrowed(
+    expected: Sequence[Bounded],
+    outputs: Sequence[Array],
+    evaluate: Callable[[Rounding], list[Bounded]],
+) -> list[Bounded]:
+    """Narrows the bounds that then reject `outputs`. Evaluates only while there may be any."""
+    shares = {
+        position: max(_LEAST_SHARE, _LEAST_ULPS * precision_of(got.dtype.name).eps)
+        for position, got in enumerate(outputs)
+        if is_inexact(got.dtype.name) and expected[position].radius is not None
+    }
+    is_open: dict[int, Array | bool] = dict.fromkeys(shares, False)
+
+    def suspects() -> dict[int, Bounded]:
+        useful = (n for n, share in shares.items() if share <= USEFUL_SHARE)
+        bounds = ((n, _within(expected[n], shares[n], is_open[n])) for n in useful)
+        return {n: bound for n, bound in bounds if rejected(bound, outputs[n]).size}
+
+    with np.errstate(all="ignore"):
+        for run in _RUNS:
+            if not (shares := {position: shares[position] for position in suspects()}):
+                return list(expected)
+            results = evaluate(_rounding(*run))
+            for position in shares:
+                centre, result = expected[position], results[position]
+                is_open[position] = is_open[position] | (result.slack == np.inf)
+                moved = Bounded(centre.value).rejects(result.value) & ~is_open[position]
+                moved &= ~(np.abs(result.value - centre.value) < 1e-30)  # as by underflow
+                gaps = np.abs(result.value - centre.value) / scale_of(centre)(centre.value)
+                spread = np.nan_to_num(np.asarray(gaps)[moved], nan=np.inf).max(initial=0)
+                shares[position] = max(shares[position], _MARGIN * float(spread))
+        return list({**dict(enumerate(expected)), **suspects()}.values())
