@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from safecast.table.match import Matcher
 
 _HOOK = private.CompileHook()
+IS_REPEAT = ContextVar("safecast.jax", default=False)
+"""True while a program is compiled again in another form: rules cure it, and report nothing."""
 
 
 def attach(guard: Guard) -> Callable[[], None]:
@@ -26,17 +29,17 @@ def attach(guard: Guard) -> Callable[[], None]:
     _HOOK.set(shield.compile)
     private.at_backend_start(facts.keep_flags)
     if private.backend_has_started():
-        _clear_caches()
+        clear_caches()
 
     def detach() -> None:
         _HOOK.clear()
         if shield.has_cured:
-            _clear_caches()
+            clear_caches()
 
     return detach
 
 
-def _clear_caches() -> None:
+def clear_caches() -> None:
     while True:
         try:
             jax.clear_caches()
@@ -80,6 +83,9 @@ class _Shield:
                 _warn_unguarded(rules, f"its cured form does not compile: {error}")
         return compile_module(module, users_options)
 
+    def _fire(self, rule: Rule, *sites: Where) -> bool:
+        return self._guard.cures if IS_REPEAT.get() else self._guard.fire(rule, *sites)
+
     def _cure(self, module: Any, users_options: Any) -> tuple[Any, Options | None, list[Rule]]:
         from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
 
@@ -89,7 +95,7 @@ class _Shield:
         sites: dict[Rule, list[Where]] = {}
         for op, rule in uncured_matches(graph, self.matcher):
             sites.setdefault(rule, []).append(functools.partial(graph.line, op))
-        if not [rule for rule in sites if self._guard.fire(rule, *sites[rule])]:
+        if not [rule for rule in sites if self._fire(rule, *sites[rule])]:
             return module, None, []
         from safecast.frameworks.jax.remedies.program import OptionConflict, Options, Refusal
         from safecast.frameworks.jax.remedies.rewrite import rewrite
@@ -99,7 +105,7 @@ class _Shield:
         for rule in rules:
             where = sites[rule][0] if rule in sites else None
             if where is None:  # it matched another remedy's output
-                self._guard.fire(rule, *(site for own in sites.values() for site in own))
+                self._fire(rule, *(site for own in sites.values() for site in own))
             if _scope(rule) == "program":
                 try:
                     remedy = all_frameworks()["jax"].remedy(rule.remedy.name)
@@ -116,6 +122,8 @@ def _scope(rule: Rule) -> str:
 
 
 def _warn_unguarded(rules: Iterable[Rule], problem: str) -> None:
+    if IS_REPEAT.get():
+        return
     against = ", ".join(rule.id for rule in rules)
     message = f"safecast is NOT guarding a program{against and f' against {against}'}: "
     warnings.warn(message + problem[:500], SafecastWarning, stacklevel=1)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import wrapt
 from jaxlib.mlir import ir
 
@@ -17,10 +20,70 @@ from safecast._errors import SafecastError, SafecastWarning
 _MODULE = "jax._src.compiler"
 _FUNCTION = "compile_or_get_cached"
 _BRIDGE = "jax._src.xla_bridge"
+_PXLA = "jax._src.interpreters.pxla"
 
-Compile = Callable[[Any, Any], Any]
-"""Takes a module and its compile options, and gives the executable."""
+
+@dataclass(frozen=True)
+class Compile:
+    """One request to compile, which can be repeated with another module and options.
+
+    It finds the arguments by what they are, since releases rename and reorder them.
+    """
+
+    _wrapped: Callable[..., Any]
+    _given: dict[Any, Any]
+    """By position or keyword, with None for the module and the options."""
+    _places: tuple[Any, Any]
+
+    def __call__(self, module: Any, options: Any) -> Any:
+        given = {**self._given, **dict(zip(self._places, (module, options), strict=True))}
+        positions = [key for key in given if isinstance(key, int)]
+        return self._wrapped(*[given.pop(position) for position in positions], **given)
+
+    @property
+    def callbacks(self) -> list[Any]:
+        """The host callbacks, which ops name by their positions."""
+        return [item for value in self._given.values() if _is_callbacks(value) for item in value]
+
+    @property
+    def devices(self) -> list[Any]:
+        found = (value for value in self._given.values() if _is_devices(value))
+        return [device for value in found for device in getattr(value, "flat", value)]
+
+    def with_callbacks(self, callbacks: list[Any]) -> Compile:
+        return self._with(_is_callbacks, lambda old: type(old)(callbacks))
+
+    def on_first_device(self, options: Any) -> tuple[Compile, Any]:
+        """Gives the options for that too."""
+        from jax._src.lib import xla_client
+
+        device, alone = self.devices[0], copy.deepcopy(options)
+        build = alone.executable_build_options
+        alone.num_partitions = alone.num_replicas = 1
+        alone.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
+        build.use_spmd_partitioning = build.use_shardy_partitioner = False
+        build.allow_spmd_sharding_propagation_to_parameters = [False]
+        build.allow_spmd_sharding_propagation_to_output = [False]
+
+        def first(old: Any) -> Any:
+            return np.array([device]) if isinstance(old, np.ndarray) else type(old)((device,))
+
+        return self._with(_is_devices, first), alone
+
+    def _with(self, is_meant: Callable[[Any], bool], new: Callable[[Any], Any]) -> Compile:
+        given = {key: new(old) if is_meant(old) else old for key, old in self._given.items()}
+        return replace(self, _given=given)
+
+
 Handler = Callable[[Compile, Any, Any], Any]
+
+
+def _is_callbacks(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _is_devices(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or hasattr(value, "addressable_device_list")
 
 
 class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
@@ -57,7 +120,6 @@ class CompileHook:
             self._wrapper = None
 
     def _call(self, wrapped: Any, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Finds its arguments by what they are, since releases rename and reorder them."""
         handler = self._handler
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         platforms = {value.platform for value in given.values() if hasattr(value, "platform")}
@@ -69,12 +131,9 @@ class CompileHook:
             problem = f"{_FUNCTION} got no client, module and options; upgrade safecast"
             warnings.warn(f"safecast is NOT guarding jax: {problem}", SafecastWarning, stacklevel=1)
             return wrapped(*args, **kwargs)
-
-        def compile_module(module: Any, changed_options: Any) -> Any:
-            changed = {**given, modules[0]: module, options[0]: changed_options}
-            return wrapped(*[changed.pop(position) for position in range(len(args))], **changed)
-
-        return handler(compile_module, given[modules[0]], given[options[0]])
+        places = modules[0], options[0]
+        request = Compile(wrapped, {**given, **dict.fromkeys(places)}, places)
+        return handler(request, *(given[place] for place in places))
 
 
 def _check_signature(function: Any) -> None:
@@ -117,23 +176,98 @@ class Invocation:
         """Lives as long as the executable, and unlike it can be referred to weakly."""
         self._args, self._proceed = args, proceed
 
+    @property
+    def name(self) -> str:
+        return str(self.runner.name)
+
+    @property
+    def has_refs(self) -> bool:
+        return bool(self.runner.mut)
+
     def inputs(self) -> list[Any]:
         """One array for each tensor parameter of the module."""
         runner = self.runner
         kept = [arg for position, arg in enumerate(self._args) if position in runner.kept_var_idx]
         return list(runner.in_handler(kept + list(runner.mut.in_mut if runner.mut else ())))
 
-    def run(self) -> list[Any]:
-        return list(self._proceed(self.runner, *self._args))
+    def run(self, executable: Any = None) -> list[Any]:
+        """With another executable of the same signature, if one is given."""
+        runner = self.runner
+        if executable is not None and executable is not self.executable:
+            runner = copy.copy(runner)
+            runner.xla_executable = executable
+        return list(self._proceed(runner, *self._args))
+
+    def run_on(self, executable: Any, inputs: list[Any]) -> list[Any]:
+        """Like `run`, on other arrays like those of `inputs`."""
+        twin = copy.copy(self.runner)
+        twin.xla_executable, twin.in_handler = executable, list
+        twin.kept_var_idx = range(len(inputs))
+        return list(self._proceed(twin, *inputs))
+
+    def results_from(self, arrays: Sequence[Any]) -> list[Any]:
+        """The call's results, from NumPy arrays that hold the module's."""
+        import jax
+
+        handler = self.runner.out_handler
+        placed = map(jax.device_put, arrays, handler.out_shardings)
+        return list(handler([[shard.data for shard in x.addressable_shards] for x in placed]))
 
     def arrays(self, results: list[Any]) -> list[Any] | None:
         """The module's results, without the wrappers of random keys; None if refs took some."""
         return None if self.runner.mut else [getattr(r, "_base_array", r) for r in results]
 
 
+def run_alone(executable: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Runs an executable of one device and without effects on NumPy arrays."""
+    import jax
+
+    arrays = [jax.device_put(x, executable.local_devices()[0]) for x in inputs]
+    results = executable.execute_sharded(arrays).disassemble_into_single_device_arrays()
+    return [shard for (shard,) in results]
+
+
+def watch_calls(
+    handler: Callable[[Invocation], list[Any]],
+    for_fast_path: Callable[[Any], Any],
+    companion_of: Callable[[Any], object],
+) -> Callable[[], None]:
+    """Sends calls through `handler`, and gives what undoes that.
+
+    `for_fast_path(executable)` gives what C++ dispatch is to run from then on, or None to stay on
+    this path. `companion_of(executable)` is kept alive as long as JAX can call that executable.
+    """
+    pxla: Any = importlib.import_module(_PXLA)
+    runner, owner = pxla.ExecuteReplicated, pxla.MeshExecutable
+    proceed, initialise, fast_path = (
+        runner.__call__,
+        owner.__init__,
+        pxla.MeshExecutableFastpathData,
+    )
+
+    def initialise_and_keep(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        self.build_unsafe_call = functools.partial(self.build_unsafe_call)
+        self.build_unsafe_call.companion = companion_of(self.xla_executable)
+
+    def fast_path_if_allowed(executable: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen = for_fast_path(executable)
+        return None if chosen is None else fast_path(chosen, *args, **kwargs)
+
+    def patch(*functions: Any) -> None:
+        runner.__call__, owner.__init__, pxla.MeshExecutableFastpathData = functions
+
+    patch(
+        lambda self, *args: handler(Invocation(self, args, proceed)),
+        initialise_and_keep,
+        fast_path_if_allowed,
+    )
+    return functools.partial(patch, proceed, initialise, fast_path)
+
+
 def intercept_calls(handler: Callable[[Invocation], list[Any]]) -> None:
     """For the rest of the process. Turns off C++ dispatch, which would bypass the handler."""
-    pxla: Any = importlib.import_module("jax._src.interpreters.pxla")
+    pxla: Any = importlib.import_module(_PXLA)
     pjit: Any = importlib.import_module("jax._src.pjit")
     proceed = pxla.ExecuteReplicated.__call__
     for owner, name in ((pjit, "_get_fastpath_data"), (pxla.MeshExecutable, "create_cpp_call")):

@@ -9,7 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from safecast._errors import KnownFaultError, SafecastWarning
@@ -39,6 +39,7 @@ class Checker:
     tally: Verification
     is_on_demand: bool = False
     """For `safecast.verify`: checks every call, remembers nothing, and neither warns nor raises."""
+    _counted: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def heals(self) -> bool:
@@ -49,6 +50,14 @@ class Checker:
         program = CheckedProgram(name, best_line(line) or "unknown line", max(size, 1))
         memory = None if self.is_on_demand else Memory(self._folder / digest(fingerprint))
         return Watch(self, program, memory)
+
+    def count_unchecked(self, name: str, reason: str) -> None:
+        """For a call that no watch could follow."""
+        if (name, reason) not in self._counted:
+            self._counted.add((name, reason))
+            Watch(self, CheckedProgram(name, best_line(None) or "unknown line", 1), None).give_up(
+                reason
+            )
 
     @functools.cached_property
     def _folder(self) -> Path:

@@ -101,3 +101,13 @@ def all_ops(root: Any) -> list[Any]:
 def source_line(op: Any) -> str | None:
     frames = re.findall(r'"([^"]+)":(\d+):\d+', str(op.location))
     return user_line((file, int(line)) for file, line in frames)
+
+
+def clone(module: Any) -> Any:
+    # Operation.clone gives an op, and JAX's compiler takes only a Module.
+    copy = ir.Module.create(module.operation.location)
+    for name, value in attributes_of(module.operation).items():
+        copy.operation.attributes[name] = value
+    for op in module.body.operations:
+        op.operation.clone(ir.InsertionPoint(copy.body))
+    return copy

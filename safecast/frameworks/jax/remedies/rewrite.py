@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 from safecast.frameworks import all_frameworks
 from safecast.frameworks.jax.ir.builder import Site
 from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
-from safecast.frameworks.jax.ir.ops import attributes_of, cured_by
+from safecast.frameworks.jax.ir.ops import clone, cured_by
 from safecast.frameworks.jax.remedies.reductions import (
     cone,
     is_worth_fusing,
@@ -36,7 +36,7 @@ def rewrite(module: Any, matcher: Matcher, matched: Iterable[Rule]) -> tuple[Any
     if not any(rule.remedy.name in REWRITES for rule in rules):
         return module, list(rules)
     with module.context, ir.Location.unknown():
-        cured = _clone(module)
+        cured = clone(module)
         for _ in range(_MAX_ROUNDS):
             if not _run_round(cured, matcher, rules):
                 _keep_reductions_fused(cured, rules)
@@ -75,13 +75,3 @@ def _keep_reductions_fused(module: Any, rules: Iterable[Rule]) -> None:
         keep_fused(site)
     for site in sites:
         site.finish()
-
-
-def _clone(module: Any) -> Any:
-    # Operation.clone gives an op, and JAX's compiler takes only a Module.
-    copy = ir.Module.create(module.operation.location)
-    for name, value in attributes_of(module.operation).items():
-        copy.operation.attributes[name] = value
-    for op in module.body.operations:
-        op.operation.clone(ir.InsertionPoint(copy.body))
-    return copy

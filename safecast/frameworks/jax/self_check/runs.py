@@ -1,0 +1,154 @@
+"""Runs a program again, in another variant, on the inputs of one call."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from safecast.frameworks.jax import private
+from safecast.frameworks.jax.self_check import forms, variants
+from safecast.frameworks.jax.self_check.callbacks import Tape
+from safecast.frameworks.jax.self_check.comparison import Arrays
+from safecast.frameworks.jax.self_check.source import Source
+from safecast.frameworks.jax.self_check.variants import INTERPRETED, USUAL, Variant
+
+if TYPE_CHECKING:
+    from safecast.frameworks.jax.self_check.court import Interpreter
+
+_SPARE_BYTES = 2**26
+
+
+def on_host(array: Any) -> Any:
+    """A view where it can be. `np.asarray` would leave a copy of a sharded array behind in it."""
+    shards = array.addressable_shards
+    if len(shards) == 1 or array.is_fully_replicated:
+        return np.asarray(shards[0].data)
+    whole = np.empty(array.shape, array.dtype)
+    for shard in shards:
+        whole[shard.index] = shard.data
+    return whole
+
+
+class Snapshot:
+    """The inputs of a call that is about to happen, safe from its donations."""
+
+    def __init__(self, call: private.Invocation, arrays: list[Any], source: Source) -> None:
+        self.call, self._arrays, self._donated = call, arrays, source.donated
+        pairs = zip(arrays, self._donated, strict=True)
+        self.inputs = [on_host(x).copy() if is_donated else on_host(x) for x, is_donated in pairs]
+
+    def on_devices(self, inputs: Arrays) -> list[Any]:
+        rows = zip(inputs, self.inputs, self._arrays, self._donated, strict=True)
+        return [
+            array if x is own and not is_donated else jax.device_put(x, array.sharding)
+            for x, own, array, is_donated in rows
+        ]
+
+    def outputs(self, results: list[Any]) -> list[Any]:
+        return list(map(on_host, self.call.arrays(results) or ()))
+
+
+@dataclass(frozen=True, eq=False)
+class Runner:
+    variant: Variant
+    executable: Any = None
+    interpreter: Interpreter | None = None
+
+    @property
+    def is_native(self) -> bool:
+        """True if JAX can call the executable in the place of the usual one."""
+        return self.executable is not None and not self.variant.is_alone
+
+    def call(self, call: private.Invocation) -> list[Any]:
+        """As the user's own call, with its donations and effects."""
+        if self.is_native:
+            return call.run(self.executable)
+        with jax.transfer_guard("allow"):
+            return call.results_from(self._run_on_host(list(map(on_host, call.inputs()))))
+
+    def repeat(self, snapshot: Snapshot, inputs: Arrays | None = None) -> list[Any]:
+        inputs = snapshot.inputs if inputs is None else inputs
+        if self.is_native:
+            results = snapshot.call.run_on(self.executable, snapshot.on_devices(inputs))
+        else:
+            results = snapshot.call.results_from(self._run_on_host(inputs))
+        return list(jax.block_until_ready(results))
+
+    def _run_on_host(self, inputs: Arrays) -> list[Any]:
+        if self.interpreter:
+            return self.interpreter.run(inputs)
+        return private.run_alone(self.executable, inputs)
+
+
+class Runners:
+    """Builds each way to run one program when it is first needed."""
+
+    def __init__(self, request: private.Compile, source: Source) -> None:
+        self.source, self.tape = source, Tape(request.callbacks, source)
+        is_taped = request.callbacks and self.tape.can_replay
+        self.request = request.with_callbacks(self.tape.wrapped()) if is_taped else request
+        self._built: dict[Variant, Runner] = {}
+        self.hearings = 0
+
+    @functools.cached_property
+    def cures(self) -> list[Variant]:
+        return variants.cures(self.request, self.source)
+
+    @functools.cached_property
+    def obstacle(self) -> str:
+        """Why the program cannot be run twice, or ""."""
+        if len({device.process_index for device in self.request.devices}) > 1:
+            return "it spans processes, which must not go different ways"
+        if self.source.has_foreign_effects or not self.tape.can_replay:
+            return "it has effects that cannot be held back"
+        return "it draws from XLA's own random state" if "rng" in self.source.names else ""
+
+    def usual(self, module: Any) -> Runner:
+        self._built[USUAL] = Runner(USUAL, self.request(module, self.source.options))
+        return self._built[USUAL]
+
+    def get(self, variant: Variant) -> Runner:
+        if variant not in self._built:
+            self._built[variant] = (
+                Runner(variant, interpreter=self.interpreter)
+                if variant is INTERPRETED
+                else Runner(variant, variant.compile(self.request, self.source))
+            )
+        return self._built[variant]
+
+    @functools.cached_property
+    def interpreter(self) -> Interpreter:
+        from safecast.frameworks.jax.self_check.court import Interpreter
+
+        return Interpreter(self.source)
+
+    @property
+    def can_interpret(self) -> bool:
+        return not self.request.callbacks and self.interpreter.knows_every_op
+
+    @functools.cached_property
+    def reference(self) -> Runner:
+        """The most independent variant that compiles, and takes little more memory."""
+        room = _SPARE_BYTES
+        if usual := next((r.executable for r in self._built.values() if r.executable), None):
+            own = usual.get_compiled_memory_stats()
+            taken = own.temp_size_in_bytes + own.argument_size_in_bytes + own.output_size_in_bytes
+            room += own.temp_size_in_bytes + taken * len(self.request.devices)
+        problem: Exception = MemoryError("a plain run would take too much memory")
+        for variant in variants.references(self.request, self.source):
+            try:
+                runner = self.for_comparing(variant)
+            except Exception as error:
+                problem = error
+                continue
+            if runner.executable.get_compiled_memory_stats().temp_size_in_bytes <= room:
+                return runner
+        raise problem
+
+    def for_comparing(self, variant: Variant, *edits: forms.Edit) -> Runner:
+        bounds = [forms.bound_loops] * ("while" in self.source.names)
+        return Runner(variant, variant.compile(self.request, self.source, *bounds, *edits))
