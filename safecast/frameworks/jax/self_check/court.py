@@ -93,10 +93,10 @@ class Hearing:
         return finding
 
     def is_seconded(self, finding: Finding) -> bool:
-        """For a fault that every compile shares: does a second interpreter side with the judge?"""
-        from safecast.frameworks.jax.diagnose.opinions import INTERPRETER, RIGHT
+        """For a fault that every compile shares: does anything else side with the judge?"""
+        from safecast.frameworks.jax.diagnose.opinions import RIGHT
 
-        return finding.backend.second_opinions(finding.case)[INTERPRETER] == RIGHT
+        return RIGHT in finding.backend.second_opinions(finding.case).values()
 
     def is_cured(self, finding: Finding, variant: Variant, inputs: Arrays, outputs: Arrays) -> bool:
         """`outputs` are the variant's."""

@@ -1,0 +1,122 @@
+"""Runs healthy JAX programs with and without the self-check: no alarm may sound, no bit change.
+
+    python -m tools.self_check_healthy [NAME ...]
+
+Needs numpyro, and what tools/verify_healthy.py needs. No rule is on in either run.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+import tempfile
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import safecast
+from safecast.frameworks.jax import private
+from safecast.sandbox import Sandbox
+from tools.verify_programs import PROGRAMS, normal, program
+
+
+def regression(x, y):
+    import numpyro
+    from numpyro import distributions
+
+    slopes = numpyro.sample("slopes", distributions.Normal(jnp.zeros(x.shape[1]), 1))
+    noise = numpyro.sample("noise", distributions.HalfCauchy(1))
+    numpyro.sample("y", distributions.Normal(x @ slopes, noise), obs=y)
+
+
+@program
+def numpyro_nuts():
+    from numpyro import infer
+
+    chain = infer.MCMC(infer.NUTS(regression), num_warmup=100, num_samples=100, progress_bar=False)
+    chain.run(jax.random.key(0), normal(50, 3), normal(50))
+
+
+@program
+def numpyro_svi():
+    from numpyro import infer, optim
+
+    guide = infer.autoguide.AutoNormal(regression)
+    fit = infer.SVI(regression, guide, optim.Adam(0.01), infer.Trace_ELBO())
+    fit.run(jax.random.key(0), 300, normal(50, 3), normal(50), progress_bar=False)
+
+
+@program
+def chaotic_map():
+    def orbit(x):
+        return jax.lax.fori_loop(0, 500, lambda _, x: 3.9 * x - 3.9 * x * x, x)
+
+    jax.jit(orbit)(jnp.linspace(0.1, 0.9, 64))
+
+
+@program
+def flax_dropout_and_batch_norm():
+    import optax
+    from flax import nnx
+
+    seeds = nnx.Rngs(0)
+    model = nnx.Sequential(
+        nnx.Conv(3, 16, (3, 3), rngs=seeds),
+        nnx.BatchNorm(16, rngs=seeds),
+        nnx.relu,
+        nnx.Dropout(0.3, rngs=seeds),
+        nnx.Linear(16, 1, rngs=seeds),
+    )
+
+    @nnx.jit
+    def step(model, optimiser, x):
+        optimiser.update(model, nnx.grad(lambda model: jnp.square(model(x) - 1).mean())(model))
+
+    optimiser = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
+    for _ in range(10):
+        step(model, optimiser, normal(8, 16, 16, 3))
+
+
+def run(name: str, verify: bool) -> tuple[str, float, int, str]:
+    """A hash of every result of every compiled call, the CPU time, and what the check found."""
+    digest = hashlib.sha256()
+
+    def note(call: private.Invocation) -> list[object]:
+        results = call.run()
+        for array in call.arrays(results) or ():
+            digest.update(np.asarray(array).tobytes())
+        return results
+
+    safecast.install(verify=verify)
+    private.intercept_calls(note)
+    started = time.process_time()
+    PROGRAMS[name]()
+    seconds = time.process_time() - started + sum(os.times()[2:4])
+    checked = safecast.status().self_check
+    return digest.hexdigest(), seconds, len(checked.findings) if verify else 0, repr(checked)
+
+
+def main(names: list[str]) -> int:
+    unharmed = 0
+    for name in names:
+        runs = []
+        for verify in (False, True):
+            with tempfile.TemporaryDirectory() as cache:
+                variables = {"SAFECAST_IGNORE_TABLE": "1", "SAFECAST_CACHE": cache}
+                with Sandbox(variables) as sandbox:
+                    runs.append(sandbox.call(f"{__spec__.name}:run", name, verify, timeout=3600))
+        (bits, seconds, _, _), (checked_bits, checked_seconds, alarms, summary) = runs
+        unharmed += bits == checked_bits and not alarms
+        sameness = "same bits" if bits == checked_bits else "CHANGED BITS"
+        print(
+            f"{name}: {sameness}, {seconds:.1f} -> {checked_seconds:.1f} s; {summary}", flush=True
+        )
+    print(f"{unharmed} of {len(names)} with the same bits and no alarm")
+    return int(unharmed < len(names))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or list(PROGRAMS)))
