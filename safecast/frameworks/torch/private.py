@@ -248,3 +248,133 @@ def has_local_buffer() -> bool:
 
 def loop_steps(kernels: list[Any], depth: int) -> list[int]:
     return [int(loop.steps) for kernel in kernels for loop in kernel.loop_nest.loops[:depth]]
+
+
+def namespace_of(target: Any) -> str | None:
+    """Of an op, a packet of overloads or a higher-order op. None for a Python function."""
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return "higher_order"
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return str(target._qualified_op_name).partition("::")[0]
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target.namespace)
+    return None
+
+
+DispatchMode: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+
+def tree_map(function: Function, tree: Any) -> Any:
+    return torch.utils._pytree.tree_map(function, tree)
+
+
+def base_of(view: Any) -> Any:
+    return view._base
+
+
+def has_fake(values: Any) -> bool:
+    return any(isinstance(value, torch._subclasses.FakeTensor) for value in values)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def compile_graph(module: Any, inputs: Any, **options: Any) -> Function:
+    with importlib.import_module("torch._dynamo.convert_frame").compile_lock:
+        compiled: Function = _inductor("compile_fx").compile_fx(module, inputs, **options)
+    return compiled
+
+
+def compile_aten_graph(*arguments: Any, **options: Any) -> Any:
+    return _inductor("compile_fx").compile_fx_inner(*arguments, **options)
+
+
+def trace_with_any_size(function: Function, example: Any) -> tuple[Any, list[Any]]:
+    """The graph, and the inputs with which to compile it."""
+    tracing = importlib.import_module("torch.fx.experimental.proxy_tensor")
+    module = tracing.make_fx(function, tracing_mode="symbolic")(example)
+    return module, [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+
+
+def inductor_decomposition(op: Any) -> Function | None:
+    found: Function | None = _inductor("decomposition").fast_random_decomps().get(op)
+    return found
+
+
+def inductor_option(name: str, options: Mapping[str, Any]) -> Any:
+    return options.get(name, getattr(_inductor("config"), name))
+
+
+def known_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in _inductor("config")._config}
+
+
+def changed_settings(options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """By module, the plain settings of Inductor and AOTAutograd that are not at their defaults."""
+    found: dict[str, dict[str, Any]] = {}
+    for name in ("torch._inductor.config", "torch._functorch.config"):
+        config = importlib.import_module(name)
+        given = options if "inductor" in name else {}
+        found[name] = {}
+        for key, entry in config._config.items():
+            value = given.get(key, entry.user_override)
+            is_plain = isinstance(value, (bool, int, float, str)) and not key.startswith("_")
+            if is_plain and value != entry.default and key != "compile_threads":
+                found[name][key] = value
+    return found
+
+
+def compiler_settings(options: Mapping[str, Any]) -> str:
+    """All that is set and may change the code, in words that are the same in every process."""
+    config = _inductor("config")
+    passes = [key for key in config._config if "custom" in key and inductor_option(key, options)]
+    return repr([changed_settings(options), passes, torch.compiler.config.cache_key_tag])
+
+
+def compiled_name() -> str:
+    """Of the function that Dynamo is compiling."""
+    context = torch._guards.TracingContext.try_get()
+    codes = getattr(context, "traced_code", None)
+    return str(codes[0].co_name).removeprefix("torch_dynamo_resume_in_") if codes else "a graph"
+
+
+def is_meant_for_dynamo(error: BaseException) -> bool:
+    """Dynamo answers these by tracing again, or by breaking the graph."""
+    return is_restart(error) or isinstance(
+        error, torch._dynamo.exc.exceptions_allowed_to_be_fallback
+    )
+
+
+def is_compile_error(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
+
+
+def is_exporting_code() -> bool:
+    return bool(torch._functorch.config.bundled_autograd_cache)
+
+
+def compiles_autograd() -> bool:
+    state = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(
+        torch._dynamo.config.compiled_autograd or (state and state.compiled_autograd_enabled)
+    )
+
+
+def is_compiled_backward(node: Any) -> bool:
+    return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+
+
+def wrap_backward(node: Any, wrapper: Function) -> None:
+    """Makes one node of an autograd graph call `wrapper(run_original, cotangents)`."""
+    import weakref
+
+    kind, reference = type(node), weakref.ref(node)  # a cycle would keep its saved tensors
+
+    def apply(*cotangents: Any) -> Any:
+        return wrapper(lambda: kind.apply(reference(), *cotangents), cotangents)
+
+    def apply_boxed(cotangents: list[Any]) -> Any:
+        return wrapper(lambda: kind.apply_boxed(reference(), cotangents), cotangents)
+
+    node.apply, node.apply_boxed = map(torch.compiler.disable, (apply, apply_boxed))
