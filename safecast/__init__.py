@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import os
     from collections.abc import Callable, Iterable
 
-    from safecast.guard.self_check.verification import Verification
+    from safecast.guard.self_check.result import CheckResult
     from safecast.guard.status import RuleStatus, Statuses
 
 __all__ = [
@@ -88,7 +88,7 @@ def status() -> Statuses:
     return state.status()
 
 
-def verify(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verification:
+def verify(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckResult:
     """Calls `fn(*args, **kwargs)` once, and checks every compiled program that this runs.
 
     The result is true only if all of them were checked and right. It has the function's `value`,

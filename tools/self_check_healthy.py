@@ -60,24 +60,30 @@ def chaotic_map():
 @program
 def flax_dropout_and_batch_norm():
     import optax
-    from flax import nnx
+    from flax import linen
 
-    seeds = nnx.Rngs(0)
-    model = nnx.Sequential(
-        nnx.Conv(3, 16, (3, 3), rngs=seeds),
-        nnx.BatchNorm(16, rngs=seeds),
-        nnx.relu,
-        nnx.Dropout(0.3, rngs=seeds),
-        nnx.Linear(16, 1, rngs=seeds),
-    )
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            x = linen.BatchNorm(use_running_average=False)(linen.Conv(16, (3, 3))(x))
+            return linen.Dense(1)(linen.Dropout(0.3, deterministic=False)(linen.relu(x)))
 
-    @nnx.jit
-    def step(model, optimiser, x):
-        optimiser.update(model, nnx.grad(lambda model: jnp.square(model(x) - 1).mean())(model))
+    def loss(params, statistics, x, key):
+        variables = {"params": params, **statistics}
+        y, statistics = Net().apply(variables, x, rngs={"dropout": key}, mutable="batch_stats")
+        return jnp.square(y - 1).mean(), statistics
 
-    optimiser = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
-    for _ in range(10):
-        step(model, optimiser, normal(8, 16, 16, 3))
+    @jax.jit
+    def step(params, statistics, moments, x, key):
+        gradients, statistics = jax.grad(loss, has_aux=True)(params, statistics, x, key)
+        updates, moments = optimiser.update(gradients, moments)
+        return optax.apply_updates(params, updates), statistics, moments
+
+    statistics = jax.jit(Net().init)(jax.random.key(0), normal(8, 16, 16, 3))
+    params, optimiser = statistics.pop("params"), optax.adam(1e-2)
+    state = params, statistics, optimiser.init(params)
+    for turn in range(10):
+        state = step(*state, normal(8, 16, 16, 3), jax.random.key(turn))
 
 
 def run(name: str, verify: bool) -> tuple[str, float, int, str]:

@@ -25,7 +25,7 @@ from safecast.guard.status import RuleStatus, Statuses
 from safecast.table import Table
 
 if TYPE_CHECKING:
-    from safecast.guard.self_check.verification import Verification
+    from safecast.guard.self_check.result import CheckResult
 
 
 @dataclass
@@ -36,7 +36,7 @@ class _Installation:
     """None when all is switched off: that switch must work even if a rule file is broken."""
     fired: Counter[str]
     exported: children.Exported
-    tally: Verification | None = None
+    tally: CheckResult | None = None
     """None without the self-check."""
     is_on_demand: bool = False
     detachers: dict[str, Callable[[], None]] = field(default_factory=dict)
@@ -50,7 +50,7 @@ _program_has_chosen = False
 _watched: set[str] = set()
 
 
-def install(*, on_demand: Verification | None = None, **given: Any) -> None:
+def install(*, on_demand: CheckResult | None = None, **given: Any) -> None:
     global _installed, _program_has_chosen
     given = {name: _reusable(value) for name, value in given.items() if value is not None}
     with _lock:
@@ -85,21 +85,21 @@ def install(*, on_demand: Verification | None = None, **given: Any) -> None:
             _attach(name, importlib.import_module(name))  # waits until that import has ended
 
 
-def _tally(settings: Settings, previous: _Installation | None) -> Verification | None:
+def _tally(settings: Settings, previous: _Installation | None) -> CheckResult | None:
     # Under `safecast verify`, a healed program would hide the fault that it is looking for.
     if not settings.verify or children.JOURNAL_VARIABLE in os.environ:
         return None
-    from safecast.guard.self_check.verification import Verification
+    from safecast.guard.self_check.result import CheckResult
 
-    return Verification() if previous is None or previous.tally is None else previous.tally
+    return CheckResult() if previous is None or previous.tally is None else previous.tally
 
 
-def verify(call: Callable[[], Any]) -> Verification:
+def verify(call: Callable[[], Any]) -> CheckResult:
     """Under the rules that are in force: none, if the program has not installed the guard."""
     global _installed, _program_has_chosen
-    from safecast.guard.self_check.verification import Verification
+    from safecast.guard.self_check.result import CheckResult
 
-    found = Verification()
+    found = CheckResult()
     with _verifying:
         before, has_chosen = _installed, _program_has_chosen
         install(on_demand=found, ignore_table=None if before else True)

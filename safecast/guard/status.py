@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from safecast.guard.self_check.verification import Verification
+    from safecast.guard.self_check.result import CheckResult
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def label(status: RuleStatus) -> str:
 class Statuses(list[RuleStatus]):
     """A list that shows as one line, since a notebook prints it."""
 
-    self_check: Verification | None = None
+    self_check: CheckResult | None = None
     """What it has found so far, if it is on."""
 
     def firings(self) -> str:

@@ -14,7 +14,7 @@ import safecast
 from safecast.conformance.reference.expected import LAST_BIT, RIGHT, WRONG, ZERO_SIGN
 from safecast.conformance.reference.formats import Array
 from safecast.conformance.sweep.cells import Cell, Outcome
-from safecast.conformance.sweep.trials import Trial, trial_for
+from safecast.conformance.sweep.trials import Exercise, trial_for
 
 _VERDICTS = {ZERO_SIGN: "zero-sign", LAST_BIT: "last-bit", WRONG: "wrong"}
 _MESSAGE_KEPT = 400
@@ -30,7 +30,7 @@ class Builder(Protocol):
 
     def version(self) -> str: ...
 
-    def build(self, cell: Cell, trial: Trial) -> Callable[..., Any]: ...
+    def build(self, cell: Cell, trial: Exercise) -> Callable[..., Any]: ...
 
 
 @functools.cache
@@ -63,7 +63,7 @@ def measure(framework: str, guarded: bool, exact: bool, cell: Cell) -> Outcome:
     return replace(outcome, rules=_newly_fired()) if guarded else outcome
 
 
-def judge(trial: Trial, stored: Array) -> Outcome:
+def judge(trial: Exercise, stored: Array) -> Outcome:
     expected = trial.expected
     checked = int(np.count_nonzero(~expected.open))
     if (stored.dtype, stored.size) != (expected.format.dtype, expected.want.size):

@@ -19,7 +19,7 @@ from safecast.conformance.reference.formats import FORMATS
 from safecast.conformance.sweep import jax_chains
 from safecast.conformance.sweep.cells import Cell
 from safecast.conformance.sweep.measure import Unsupported
-from safecast.conformance.sweep.trials import Trial
+from safecast.conformance.sweep.trials import Exercise
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_enable_compilation_cache", False)
@@ -49,7 +49,7 @@ def version() -> str:
     return f"jaxlib {jaxlib.__version__} ({jax.default_backend()})"
 
 
-def build(cell: Cell, trial: Trial) -> Function:
+def build(cell: Cell, trial: Exercise) -> Function:
     if next(_builds) % 200 == 0:
         jax.clear_caches()  # they keep thousands of executables alive
     for name in filter(None, (cell.dtype, cell.target)):
@@ -63,7 +63,7 @@ def build(cell: Cell, trial: Trial) -> Function:
     return compiled
 
 
-def _op(cell: Cell, trial: Trial) -> Function:
+def _op(cell: Cell, trial: Exercise) -> Function:
     if cell.op == "chain":
         return functools.partial(jax_chains.run, trial.steps)
     if cell.op == "convert":
@@ -72,7 +72,7 @@ def _op(cell: Cell, trial: Trial) -> Function:
     return op
 
 
-def _in_context(cell: Cell, trial: Trial) -> Function:
+def _in_context(cell: Cell, trial: Exercise) -> Function:
     op = _op(cell, trial)
 
     def with_constants(x: Any, which: Any) -> Any:

@@ -12,7 +12,7 @@ from safecast.conformance.reference.elementwise import ATOL, RTOL
 from safecast.conformance.reference.formats import FORMATS, Array
 from safecast.conformance.sweep.cells import Cell
 from safecast.conformance.sweep.measure import Unsupported
-from safecast.conformance.sweep.trials import Trial
+from safecast.conformance.sweep.trials import Exercise
 
 _OPS: dict[str, Callable[[Any, Any], Any]] = {
     "shift_left": torch.bitwise_left_shift,
@@ -26,7 +26,7 @@ def version() -> str:
     return f"torch {torch.__version__}"
 
 
-def build(cell: Cell, trial: Trial) -> Callable[..., Array]:
+def build(cell: Cell, trial: Exercise) -> Callable[..., Array]:
     if not hasattr(torch, cell.dtype):
         raise Unsupported(f"this torch has no {cell.dtype}")
     op, dtype = _OPS[cell.op], getattr(torch, cell.dtype)

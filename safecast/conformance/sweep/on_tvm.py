@@ -13,7 +13,7 @@ from tvm import s_tir, te, tirx
 from safecast.conformance.reference.elementwise import ATOL, RTOL
 from safecast.conformance.reference.formats import FORMATS, Array
 from safecast.conformance.sweep.cells import Cell
-from safecast.conformance.sweep.trials import Trial
+from safecast.conformance.sweep.trials import Exercise
 
 _LANES = 16
 
@@ -22,7 +22,7 @@ def version() -> str:
     return f"tvm {tvm.__version__} (LLVM {tvm.target.codegen.llvm_version_major()})"
 
 
-def build(cell: Cell, trial: Trial) -> Callable[..., Array]:
+def build(cell: Cell, trial: Exercise) -> Callable[..., Array]:
     a, b = (te.placeholder(x.shape, x.dtype.name) for x in trial.calls[0])
     op: Callable[[Any, Any], Any] = operator.lshift if cell.op == "shift_left" else operator.rshift
     if cell.op == "isclose":

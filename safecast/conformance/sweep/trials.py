@@ -32,7 +32,7 @@ _MAX_CALLS = 256
 
 
 @dataclass(frozen=True)
-class Trial:
+class Exercise:
     calls: list[tuple[Array, ...]]
     expected: Expected  # of all the calls' results, flat
     describe: Callable[[int], str]  # the inputs behind one element of `expected`
@@ -40,7 +40,7 @@ class Trial:
     steps: tuple[chains.Step, ...] = ()
 
 
-def trial_for(cell: Cell) -> Trial:
+def trial_for(cell: Cell) -> Exercise:
     if cell.op == "chain":
         return _chain(cell)
     if cell.op in aggregates.ARITY:
@@ -48,7 +48,7 @@ def trial_for(cell: Cell) -> Trial:
     return _with_constants(cell) if cell.context in ("constant", "literal") else _elementwise(cell)
 
 
-def _elementwise(cell: Cell) -> Trial:
+def _elementwise(cell: Cell) -> Exercise:
     format = FORMATS[cell.dtype]
     repeats = cell.shape[-1] if cell.context in ("max", "sum", "broadcast") else 1
     per_call = math.prod(cell.shape) // repeats
@@ -77,7 +77,7 @@ def _elementwise(cell: Cell) -> Trial:
         calls = [(*call, identity) for call in calls]
     with np.errstate(all="ignore"):
         expected = _consumed(cell.context, expected.take(lanes))
-    return Trial(calls, expected, lambda i: _listed(x[lanes[i]] for x in operands))
+    return Exercise(calls, expected, lambda i: _listed(x[lanes[i]] for x in operands))
 
 
 def _consumed(context: str, r: Expected) -> Expected:
@@ -102,7 +102,7 @@ def _consumed(context: str, r: Expected) -> Expected:
     return r
 
 
-def _with_constants(cell: Cell) -> Trial:
+def _with_constants(cell: Cell) -> Exercise:
     format = FORMATS[cell.dtype]
     values = inputs.constants(format)
     plain = (values == 0) | (values == 1)
@@ -118,7 +118,7 @@ def _with_constants(cell: Cell) -> Trial:
     x, which = variable[lanes // len(values)], (lanes % len(values)).astype(np.int32)
     a, b = np.where(positions[which] == 1, (x, values[which]), (values[which], x))
     stored = (column.reshape(-1, *cell.shape) for column in (format.store(x), which))
-    return Trial(
+    return Exercise(
         list(zip(*stored, strict=True)),
         elementwise.apply(cell.op, format, a, b),
         lambda i: f"{_listed((a[i], b[i]))} (the {('first', 'second')[positions[which[i]]]} fixed)",
@@ -126,7 +126,7 @@ def _with_constants(cell: Cell) -> Trial:
     )
 
 
-def _aggregate(cell: Cell) -> Trial:
+def _aggregate(cell: Cell) -> Exercise:
     format, rng = FORMATS[cell.dtype], np.random.default_rng(cell.seed)
     count = max(2, 48 // cell.shape[0])
     operands = [_rows(cell, format, rng) for _ in range(count)]
@@ -141,7 +141,7 @@ def _aggregate(cell: Cell) -> Trial:
         row = operands[call][0][element * cell.shape[0] * count // len(want)]
         return f"a row of {np.array2string(np.unique(row), threshold=8)}"
 
-    return Trial(
+    return Exercise(
         [tuple(format.store(x) for x in call) for call in operands],
         Expected.exactly(answers[0].format, want, open).with_either_zero(),
         describe,
@@ -170,12 +170,12 @@ def _summands(format: Format, rng: np.random.Generator, shape: tuple[int, int]) 
     return np.where(rng.random(shape) < density, rng.integers(-2, 3, shape), 0.0)
 
 
-def _chain(cell: Cell) -> Trial:
+def _chain(cell: Cell) -> Exercise:
     format = FORMATS[cell.dtype]
     x, steps = random_chain(format, cell.seed)
     want = chains.run(steps, x).ravel()
     program = f"{list(x.shape)} through {' '.join(map(str, steps))}"
-    return Trial(
+    return Exercise(
         [(x, np.zeros((), np.int32))],
         Expected.exactly(FORMATS[want.dtype.name], want).with_either_zero(),
         lambda i: f"element {i} of {program}",

@@ -276,6 +276,3 @@ def intercept_calls(handler: Callable[[Invocation], list[Any]]) -> None:
     pxla.ExecuteReplicated.__call__ = lambda runner, *args: handler(
         Invocation(runner, args, proceed)
     )
-
-
-Call = Invocation

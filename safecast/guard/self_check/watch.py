@@ -16,7 +16,7 @@ from safecast._errors import KnownFaultError, SafecastWarning
 from safecast.frameworks import Guard
 from safecast.guard.decide import cache_of
 from safecast.guard.self_check.memory import FORMAT, VERDICTS, Memory, Remembered
-from safecast.guard.self_check.verification import CheckedProgram, Verification
+from safecast.guard.self_check.result import CheckedProgram, CheckResult
 from safecast.guard.sentry import logger
 from safecast.guard.settings import Settings
 from safecast.guard.source import best_line
@@ -36,7 +36,7 @@ class Checker:
     framework: str
     guard: Guard
     settings: Settings
-    tally: Verification
+    tally: CheckResult
     is_on_demand: bool = False
     """For `safecast.verify`: checks every call, remembers nothing, and neither warns nor raises."""
     _counted: set[tuple[str, str]] = field(default_factory=set)

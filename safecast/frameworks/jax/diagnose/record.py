@@ -38,7 +38,7 @@ class Tap:
         self._not_yet_called[executable] = entry
         return executable
 
-    def _call(self, call: private.Call) -> list[Any]:
+    def _call(self, call: private.Invocation) -> list[Any]:
         recorder = self._recorder
         entry = self._entries.get(call.runner) or self._first_call(call)
         number = next(entry.calls)
@@ -57,7 +57,7 @@ class Tap:
             recorder.save(entry, number, "outputs", arrays, _on_host)
         return results
 
-    def _first_call(self, call: private.Call) -> Entry:
+    def _first_call(self, call: private.Invocation) -> Entry:
         with self._first_calls:
             if call.runner not in self._entries:
                 if (entry := self._not_yet_called.pop(call.executable, None)) is None:

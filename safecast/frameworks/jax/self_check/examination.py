@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from safecast.frameworks.jax.self_check import comparison, forms
 from safecast.frameworks.jax.self_check.comparison import Arrays
-from safecast.frameworks.jax.self_check.runs import Runner, Runners, Snapshot
+from safecast.frameworks.jax.self_check.runs import Executor, Executors, Snapshot
 from safecast.frameworks.jax.self_check.variants import INTERPRETED
 from safecast.guard.settings import Settings
 
@@ -29,23 +29,23 @@ _MOST_HEARINGS = 2
 class Ruling:
     verdict: str
     detail: str = ""
-    cure: Runner | None = None
+    cure: Executor | None = None
     results: list[Any] | None = None
     """The cure's, for this call."""
 
 
 class Examination:
     def __init__(
-        self, settings: Settings, runners: Runners, current: Runner, snapshot: Snapshot
+        self, settings: Settings, executors: Executors, current: Executor, snapshot: Snapshot
     ) -> None:
-        self._settings, self._runners, self._current = settings, runners, current
-        self._snapshot, self._source = snapshot, runners.source
-        self._rounding = runners.source.coarsest_float
+        self._settings, self._executors, self._current = settings, executors, current
+        self._snapshot, self._source = snapshot, executors.source
+        self._rounding = executors.source.coarsest_float
         self._nudged_runs: list[list[Any]] = []
 
     def rule_on(self, results: list[Any]) -> Ruling:
         outputs = self._snapshot.outputs(results)
-        if self._runners.tape.is_full:
+        if self._executors.tape.is_full:
             return Ruling("unchecked", "its callbacks return too much to be replayed")
         if not outputs:
             return Ruling("unchecked", "it has no results")
@@ -63,24 +63,24 @@ class Examination:
 
     def _glance(self, outputs: Arrays) -> str:
         is_small = len(self._source.ops) <= _FEW_OPS and self._source.elements <= _FEW_ELEMENTS
-        if not (is_small and self._runners.can_interpret):
+        if not (is_small and self._executors.can_interpret):
             return ""
-        return self._runners.interpreter.glance(self._snapshot.inputs, outputs)
+        return self._executors.interpreter.glance(self._snapshot.inputs, outputs)
 
-    def _run(self, runner: Runner, inputs: Arrays | None = None) -> list[Any]:
-        with self._runners.tape.replaying():
-            return self._snapshot.outputs(runner.repeat(self._snapshot, inputs))
+    def _run(self, executor: Executor, inputs: Arrays | None = None) -> list[Any]:
+        with self._executors.tape.replaying():
+            return self._snapshot.outputs(executor.repeat(self._snapshot, inputs))
 
     @functools.cached_property
     def _plain(self) -> list[Any]:
-        return self._run(self._runners.reference)
+        return self._run(self._executors.reference)
 
     def _by_noise(self, outputs: Arrays) -> str:
         """As `comparison.noise_verdict`, with no more runs than it takes."""
         for count, size in enumerate(comparison.nudges(self._rounding), start=1):
             if len(self._nudged_runs) < count:
                 inputs = [comparison.nudged(x, size) for x in self._snapshot.inputs]
-                self._nudged_runs.append(self._run(self._runners.reference, inputs))
+                self._nudged_runs.append(self._run(self._executors.reference, inputs))
             runs = self._nudged_runs[:count]
             if verdict := comparison.noise_verdict(outputs, self._plain, runs, self._rounding):
                 return verdict
@@ -89,8 +89,8 @@ class Examination:
     def _relies_on_masks(self, outputs: Arrays) -> bool:
         if "multiply" not in self._source.names or not forms.masked_products(self._source.module):
             return False
-        lenient = self._runners.for_comparing(
-            self._runners.reference.variant, forms.select_by_masks
+        lenient = self._executors.for_comparing(
+            self._executors.reference.variant, forms.select_by_masks
         )
         theirs = self._run(lenient)
         matters = not comparison.agree(theirs, self._plain, self._rounding)
@@ -100,9 +100,9 @@ class Examination:
         from safecast.diagnose.model import Inconclusive
         from safecast.frameworks.jax.self_check.court import Hearing
 
-        if self._runners.hearings >= _MOST_HEARINGS:
+        if self._executors.hearings >= _MOST_HEARINGS:
             return Ruling("undecided", "it keeps differing from a plain run")
-        self._runners.hearings += 1
+        self._executors.hearings += 1
         finding = None
         try:
             with Hearing.of(self._settings, self._source) as hearing:
@@ -110,7 +110,7 @@ class Examination:
                 if finding and is_shared and not hearing.is_seconded(finding):
                     return Ruling("undecided", "the judge alone disputes it")
                 if finding:
-                    self._runners.hearings -= 1
+                    self._executors.hearings -= 1
                     return self._healed(hearing, finding, outputs)
         except Inconclusive as doubt:
             if finding:
@@ -122,21 +122,21 @@ class Examination:
         detail = finding.failure.detail
         if finding.seen_in == "piece":
             detail = f"in a step of it, {detail}"
-        for runner, results, is_faithful in self._candidates(wrong):
+        for executor, results, is_faithful in self._candidates(wrong):
             outputs = self._snapshot.outputs(results)
-            if hearing.is_cured(finding, runner.variant, self._snapshot.inputs, outputs):
-                return Ruling("wrong", detail, runner, results if is_faithful else None)
+            if hearing.is_cured(finding, executor.variant, self._snapshot.inputs, outputs):
+                return Ruling("wrong", detail, executor, results if is_faithful else None)
         return Ruling("wrong", detail)
 
-    def _candidates(self, wrong: Arrays) -> Iterator[tuple[Runner, list[Any], bool]]:
+    def _candidates(self, wrong: Arrays) -> Iterator[tuple[Executor, list[Any], bool]]:
         """Those that change the results, cheapest first; but first those that the plain run backs,
         since a program may meet two faults."""
-        runners, unbacked = self._runners, []
-        for variant in runners.cures:
-            with contextlib.suppress(Exception), runners.tape.replaying(asks_again=True):
-                runner = runners.get(variant)
-                results = runner.repeat(self._snapshot)
-                unbacked.append((runner, results, runners.tape.is_faithful))
+        executors, unbacked = self._executors, []
+        for variant in executors.cures:
+            with contextlib.suppress(Exception), executors.tape.replaying(asks_again=True):
+                executor = executors.get(variant)
+                results = executor.repeat(self._snapshot)
+                unbacked.append((executor, results, executors.tape.is_faithful))
             if unbacked and unbacked[-1][0].variant is variant:
                 outputs = self._snapshot.outputs(results)
                 if comparison.agree(outputs, wrong, self._rounding):
@@ -146,6 +146,6 @@ class Examination:
                 ):
                     yield unbacked.pop()
         yield from unbacked
-        if runners.can_interpret:
-            runner = runners.get(INTERPRETED)
-            yield runner, runner.repeat(self._snapshot), True
+        if executors.can_interpret:
+            executor = executors.get(INTERPRETED)
+            yield executor, executor.repeat(self._snapshot), True

@@ -53,7 +53,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True, eq=False)
-class Runner:
+class Executor:
     variant: Variant
     executable: Any = None
     interpreter: Interpreter | None = None
@@ -84,14 +84,14 @@ class Runner:
         return private.run_alone(self.executable, inputs)
 
 
-class Runners:
+class Executors:
     """Builds each way to run one program when it is first needed."""
 
     def __init__(self, request: private.Compile, source: Source) -> None:
         self.source, self.tape = source, Tape(request.callbacks, source)
         is_taped = request.callbacks and self.tape.can_replay
         self.request = request.with_callbacks(self.tape.wrapped()) if is_taped else request
-        self._built: dict[Variant, Runner] = {}
+        self._built: dict[Variant, Executor] = {}
         self.hearings = 0
 
     @functools.cached_property
@@ -107,16 +107,16 @@ class Runners:
             return "it has effects that cannot be held back"
         return "it draws from XLA's own random state" if "rng" in self.source.names else ""
 
-    def usual(self, module: Any) -> Runner:
-        self._built[USUAL] = Runner(USUAL, self.request(module, self.source.options))
+    def usual(self, module: Any) -> Executor:
+        self._built[USUAL] = Executor(USUAL, self.request(module, self.source.options))
         return self._built[USUAL]
 
-    def get(self, variant: Variant) -> Runner:
+    def get(self, variant: Variant) -> Executor:
         if variant not in self._built:
             self._built[variant] = (
-                Runner(variant, interpreter=self.interpreter)
+                Executor(variant, interpreter=self.interpreter)
                 if variant is INTERPRETED
-                else Runner(variant, variant.compile(self.request, self.source))
+                else Executor(variant, variant.compile(self.request, self.source))
             )
         return self._built[variant]
 
@@ -131,7 +131,7 @@ class Runners:
         return not self.request.callbacks and self.interpreter.knows_every_op
 
     @functools.cached_property
-    def reference(self) -> Runner:
+    def reference(self) -> Executor:
         """The most independent variant that compiles, and takes little more memory."""
         room = _SPARE_BYTES
         if usual := next((r.executable for r in self._built.values() if r.executable), None):
@@ -141,14 +141,14 @@ class Runners:
         problem: Exception = MemoryError("a plain run would take too much memory")
         for variant in variants.references(self.request, self.source):
             try:
-                runner = self.for_comparing(variant)
+                executor = self.for_comparing(variant)
             except Exception as error:
                 problem = error
                 continue
-            if runner.executable.get_compiled_memory_stats().temp_size_in_bytes <= room:
-                return runner
+            if executor.executable.get_compiled_memory_stats().temp_size_in_bytes <= room:
+                return executor
         raise problem
 
-    def for_comparing(self, variant: Variant, *edits: forms.Edit) -> Runner:
+    def for_comparing(self, variant: Variant, *edits: forms.Edit) -> Executor:
         bounds = [forms.bound_loops] * ("while" in self.source.names)
-        return Runner(variant, variant.compile(self.request, self.source, *bounds, *edits))
+        return Executor(variant, variant.compile(self.request, self.source, *bounds, *edits))

@@ -14,7 +14,7 @@ from safecast.frameworks.jax import private
 from safecast.frameworks.jax.self_check import forms, variants
 from safecast.frameworks.jax.self_check.callbacks import is_in_callback
 from safecast.frameworks.jax.self_check.comparison import is_blank
-from safecast.frameworks.jax.self_check.runs import Runner, Runners, Snapshot, on_host
+from safecast.frameworks.jax.self_check.runs import Executor, Executors, Snapshot, on_host
 from safecast.frameworks.jax.self_check.source import Source
 from safecast.frameworks.jax.self_check.variants import INTERPRETED, USUAL, Variant
 from safecast.guard.self_check.watch import Checker
@@ -32,7 +32,7 @@ class Watched:
         source = Source(module, options)
         self._checker, self._lock = checker, threading.RLock()
         self._watch = checker.watch(source.fingerprint(), source.name, source.line, len(source.ops))
-        self._runners = Runners(request, source)
+        self._executors = Executors(request, source)
         self._is_over = False
         self._may_kill = self._watch.died_in(_CALL)
         variant = variants.BY_NAME.get(self._watch.variant, USUAL)
@@ -58,47 +58,47 @@ class Watched:
             if self._is_over:
                 return self._current.call(call)
             results = self._sampled(call)
-            if self._runners.request.callbacks:  # none may be under way when a check records them
+            if self._executors.request.callbacks:  # none may be under way when a check records them
                 _wait(results)
             if self._watch.is_over:
                 self._is_over = True
-                del self._runners
+                del self._executors
             return results
 
-    def _compile(self, variant: Variant, module: Any) -> Runner:
+    def _compile(self, variant: Variant, module: Any) -> Executor:
         if variant is not USUAL:
-            return self._runners.get(variant)
+            return self._executors.get(variant)
         try:
-            return self._runners.usual(module)
+            return self._executors.usual(module)
         except (SafecastError, Warning):
             raise
         except Exception as error:
-            for variant in self._runners.cures:
+            for variant in self._executors.cures:
                 with contextlib.suppress(Exception):
-                    self._runners.get(variant)
+                    self._executors.get(variant)
                     break
             else:
                 raise
             problem = str(error).strip().partition("\n")[0][:200]
             if not self._watch.convict(f"it does not compile ({problem})", variant.name):
                 raise
-            return self._runners.get(variant)
+            return self._executors.get(variant)
 
     def _survivor(self, inputs: list[Any] | None) -> Variant:
         """For a program that an earlier process died in: the first way that a child survives."""
         from safecast.diagnose.model import Inconclusive
         from safecast.frameworks.jax.self_check.court import Hearing
 
-        runners = self._runners
+        executors = self._executors
         with (
             contextlib.suppress(Inconclusive),
-            Hearing.of(self._checker.settings, runners.source) as hearing,
+            Hearing.of(self._checker.settings, executors.source) as hearing,
         ):
             if hearing.is_fatal(USUAL, inputs):
                 safe = (
-                    variant for variant in runners.cures if not hearing.is_fatal(variant, inputs)
+                    variant for variant in executors.cures if not hearing.is_fatal(variant, inputs)
                 )
-                variant = next(safe, INTERPRETED if runners.can_interpret else USUAL)
+                variant = next(safe, INTERPRETED if executors.can_interpret else USUAL)
                 return (
                     variant if self._watch.convict("it kills the process", variant.name) else USUAL
                 )
@@ -110,13 +110,13 @@ class Watched:
             try:
                 obstacle = self._obstacle(call)
                 is_due = self._watch.is_due(
-                    self._runners.source.input_count,
+                    self._executors.source.input_count,
                     lambda n: not obstacle and is_blank(on_host(inputs()[n])),
                 )
                 if is_due and obstacle:
                     self._watch.give_up(obstacle)
                 snapshot = (
-                    Snapshot(call, inputs(), self._runners.source)
+                    Snapshot(call, inputs(), self._executors.source)
                     if is_due and not obstacle
                     else None
                 )
@@ -130,16 +130,16 @@ class Watched:
     def _obstacle(self, call: private.Invocation) -> str:
         if self._watch.died_in(_CHECK):
             return "checking it has killed an earlier process"
-        return "it changes mutable arrays" if call.has_refs else self._runners.obstacle
+        return "it changes mutable arrays" if call.has_refs else self._executors.obstacle
 
     def _checked(self, snapshot: Snapshot) -> list[Any]:
         from safecast.frameworks.jax.self_check.examination import Examination
 
-        watch, runners = self._watch, self._runners
+        watch, executors = self._watch, self._executors
         if self._may_kill and self._current.variant is USUAL:
             self._may_kill = False
-            self._current = runners.get(self._survivor(snapshot.inputs))
-        with watch.at_risk(_CALL), runners.tape.recording():
+            self._current = executors.get(self._survivor(snapshot.inputs))
+        with watch.at_risk(_CALL), executors.tape.recording():
             results = self._current.call(snapshot.call)
             has_failed = not _wait(results)
         if has_failed:  # the program meets the error when it uses a result
@@ -152,14 +152,16 @@ class Watched:
                 jax.debug_nans(False),
                 jax.debug_infs(False),
             ):
-                examination = Examination(self._checker.settings, runners, self._current, snapshot)
+                examination = Examination(
+                    self._checker.settings, executors, self._current, snapshot
+                )
                 ruling = examination.rule_on(results)
         except Exception as error:  # the program may well be healthy, so it must go on
             problem = str(error).strip().partition("\n")[0][:200]
             watch.give_up(f"the check failed ({type(error).__name__}: {problem})")
             return results
         finally:
-            runners.tape.forget()
+            executors.tape.forget()
         if ruling.verdict != "wrong":
             watch.report(ruling.verdict, ruling.detail)
             return results

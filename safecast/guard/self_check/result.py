@@ -27,7 +27,7 @@ class CheckedProgram:
 
 
 @dataclass(repr=False)
-class Verification:
+class CheckResult:
     """True only if something was compiled, and all of it was checked and right."""
 
     value: Any = None
@@ -73,7 +73,7 @@ class Verification:
             self._open.append(program)
         program.verdict = verdict
 
-    def _add(self, other: Verification) -> None:
+    def _add(self, other: CheckResult) -> None:
         self._open += other._open
         self._right += other._right
         self._right_size += other._right_size
