@@ -151,6 +151,20 @@ def no_autograd_cache() -> Any:
     return autograd_settings(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
+@contextlib.contextmanager
+def no_donation() -> Iterator[None]:
+    """A backward pass compiled within may run twice. With `donated_buffer` off only for the
+    compile, torch would take the missing list of donations for a full one."""
+    module = "torch._functorch._aot_autograd.graph_compile"
+    importlib.import_module(module)
+    with importlib.import_module("torch._dynamo.convert_frame").compile_lock, no_autograd_cache():
+        undo = wrap(f"{module}:collect_bw_donated_buffer_idxs", lambda *_: [])
+        try:
+            yield
+        finally:
+            undo()
+
+
 def inductor_settings(settings: Mapping[str, Any]) -> Any:
     return _inductor("config").patch(dict(settings))
 

@@ -1,0 +1,128 @@
+"""The self-check on healthy PyTorch programs, against unguarded: verdicts, bits and costs.
+
+python -m benchmarks.torch_self_check [NAME ...] [--steps 2] [--costs]
+
+No rule is on. Times are CPU time on one thread. With --costs, a first process misses the caches of
+AOTAutograd and Inductor but finds its C++ built, which leaves out a cost that both sides share.
+Needs the package transformers. Exits 1 after a false alarm or a changed bit.
+"""
+
+from __future__ import annotations
+
+import argparse
+import concurrent.futures
+import hashlib
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+import safecast
+from benchmarks.torch_programs import PROGRAMS
+from safecast.frameworks.torch.self_check.variants import compile_unwatched
+
+
+class Run(NamedTuple):
+    digest: str
+    seconds: float
+    """Of the compile and the first step."""
+    memory: int
+    verdicts: str
+    alarms: int
+
+
+def run(name: str, steps: int, is_checked: bool, tag: str) -> Run:
+    torch.compiler.config.cache_key_tag = tag
+    if is_checked:
+        safecast.install(verify=True)
+    torch.manual_seed(0)
+    step, digest, times = PROGRAMS[name](), hashlib.sha256(), []
+    for _ in range(steps):
+        start = sum(os.times()[:4])
+        results = step()
+        times.append(sum(os.times()[:4]) - start)
+        for tensor in (*results, torch.get_rng_state()):
+            digest.update(tensor.detach().reshape(-1).view(torch.uint8).numpy())
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    tally = safecast.status().self_check if is_checked else None
+    alarms = 0 if tally is None else len(tally.findings)
+    return Run(digest.hexdigest(), times[0], memory, repr(tally), alarms)
+
+
+def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def steady_state(size: int) -> str:
+    """Both sides are in one process, and take turns. The control is a second unguarded one."""
+    safecast.install(verify=True)
+    x, sides = torch.randn(size), []
+    for backend in (compile_unwatched, "inductor", compile_unwatched):
+        function = eval("lambda x: ((x + 1) * x).relu()")  # a code object of its own
+        sides.append(torch.compile(function, backend=backend))
+    rounds: list[list[float]] = [[], [], []]
+    for turn in range(1500):
+        side = (turn + turn // 3) % 3
+        start = time.thread_time()
+        for _ in range(50):
+            sides[side](x)
+        rounds[side].append((time.thread_time() - start) / 50)
+    checked, control = (
+        statistics.median(a / b for a, b in zip(side, rounds[0], strict=True))
+        for side in rounds[1:]
+    )
+    return f"a call of {1e6 * statistics.median(rounds[0]):.0f} us: {checked:.3f} ({control:.3f})"
+
+
+def costs(name: str) -> str:
+    tag = os.urandom(4).hex()
+    with tempfile.TemporaryDirectory() as os.environ["SAFECAST_CACHE"]:
+        first, second = (
+            [in_child(run, name, 1, is_checked, f"{tag}-{is_checked}") for is_checked in order]
+            for order in ((False, True), (True, False))
+        )
+    return (
+        f"first process {first[1].seconds / first[0].seconds:.2f}x of {first[0].seconds:.1f} s, "
+        f"memory {first[1].memory / first[0].memory:.2f}x; "
+        f"second {second[0].seconds / second[1].seconds:.2f}x of {second[1].seconds:.1f} s"
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(PROGRAMS))
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--costs", action="store_true")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    os.environ["SAFECAST_IGNORE_TABLE"] = "1"
+    torch.set_num_threads(1)
+    torch.compile(lambda x: x.softmax(0) + 1)(torch.ones(9))  # children inherit the start-up work
+    is_harmless = True
+    for name in options.names:
+        with tempfile.TemporaryDirectory() as os.environ["SAFECAST_CACHE"]:
+            bare, checked = (in_child(run, name, options.steps, on, "") for on in (False, True))
+        is_same = bare.digest == checked.digest
+        is_harmless &= is_same and not checked.alarms
+        print(f"{name:20} {'same bits' if is_same else 'CHANGED'}; {checked.verdicts}", flush=True)
+        if options.costs:
+            print(f"{'':20} {costs(name)}", flush=True)
+    with tempfile.TemporaryDirectory() as os.environ["SAFECAST_CACHE"]:
+        for size in (64, 2**18) if options.costs else ():
+            print("steady state (control),", in_child(steady_state, size))
+    return int(not is_harmless)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

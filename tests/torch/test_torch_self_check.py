@@ -1,0 +1,367 @@
+"""The self-check heals faults that no rule knows, and a healthy program cannot tell it is there."""
+
+import concurrent.futures
+import json
+import uuid
+import warnings
+
+import pytest
+
+import safecast
+
+torch = pytest.importorskip("torch", reason="torch is not installed")
+from tests.torch import planting  # noqa: E402
+
+pytestmark = [
+    pytest.mark.usefixtures("compiler"),
+    # torch warns of its own code, which must not hide safecast's warnings.
+    pytest.mark.filterwarnings("ignore", "error::safecast.SafecastWarning"),
+]
+aten, nn, F = torch.ops.aten, torch.nn, torch.nn.functional
+
+
+@pytest.fixture(autouse=True)
+def no_rules(monkeypatch):
+    monkeypatch.setenv("SAFECAST_IGNORE_TABLE", "1")
+
+
+def tally():
+    return safecast.status().self_check
+
+
+def healing(match="the compiler gets"):
+    return pytest.warns(safecast.SafecastWarning, match=match)
+
+
+def ramp(count=16):
+    return torch.arange(1.0, count + 1)
+
+
+def largest(x):
+    return x.amax(0) + 1
+
+
+def sine(x):
+    return x.sin()
+
+
+def test_wrong_result_is_healed_in_that_call_and_stays_compiled():
+    safecast.install(verify=True)
+    compiled = torch.compile(largest)
+    line = largest.__code__.co_firstlineno + 1
+    with planting.scaled(aten.amax.default):
+        with healing(rf"self_check.py:{line}: .* largest .*33 where 17 is right.*diagnose"):
+            assert compiled(ramp()) == 17
+        assert [compiled(ramp() + n).item() for n in range(40)] == list(range(17, 57))
+    assert [found.healed_by for found in tally().findings] == ["elementwise-only"]
+
+
+def test_fault_that_warm_up_inputs_hide_is_caught_when_they_come_to_life():
+    safecast.install(verify=True)
+    compiled = torch.compile(largest)
+    with planting.scaled(aten.amax.default):
+        assert [compiled(torch.zeros(16)).item() for _ in range(4)] == [1] * 4
+        with healing():
+            assert compiled(ramp()) == 17
+
+
+def test_modes_warn_and_raise_swap_nothing():
+    with planting.scaled(aten.amax.default):
+        safecast.install(verify=True, mode="warn")
+        with healing("leaves it so"):
+            assert torch.compile(largest)(ramp()) == 33
+        safecast.install(verify=True, mode="raise")
+        for _ in range(2):
+            with pytest.raises(safecast.KnownFaultError, match="the compiler gets largest wrong"):
+                torch.compile(largest)(ramp())
+
+
+def test_wrong_gradient_is_healed_in_that_backward_pass_with_its_own_cotangent():
+    safecast.install(verify=True)
+    x, calls = ramp().requires_grad_(), []
+    x.register_hook(calls.append)
+    with planting.scaled(aten.cos.default):
+        y = torch.compile(sine)(x)
+        with healing("the gradient by input 0"):
+            y.backward(-ramp(), retain_graph=True)
+        y.backward(ramp() * 3)
+        (later,) = torch.autograd.grad(torch.compile(sine)(x).sum(), x)
+    torch.testing.assert_close(x.grad, 2 * ramp() * ramp().cos())
+    torch.testing.assert_close(later, ramp().cos())
+    assert len(calls) == 3
+
+
+def test_gradient_through_views_and_a_written_input_is_healed():
+    def halves(x, state):
+        state.add_(x.sin())
+        return x.sin().chunk(2)[0], x.sin().view(4, 4)
+
+    def gradient(function):
+        x = ramp().requires_grad_()
+        state = x * 2
+        first, square = function(x, state)
+        return torch.autograd.grad(first.sum() + 3 * square.sum() + state.sum(), x)[0]
+
+    safecast.install(verify=True)
+    with planting.scaled(aten.cos.default), healing():
+        torch.testing.assert_close(gradient(torch.compile(halves)), gradient(halves))
+
+
+def test_wrongly_written_input_is_written_once_and_rightly():
+    def accumulate(total, x):
+        return total.add_(x.amax(0))
+
+    safecast.install(verify=True)
+    whole = torch.ones(6)
+    total = whole[1::2]
+    with planting.scaled(aten.amax.default), healing():
+        assert torch.compile(accumulate)(total, ramp()) is total
+    assert whole.tolist() == [1, 17] * 3
+    assert total._version == 1
+
+
+def test_result_in_the_memory_of_an_input_is_a_fault():
+    safecast.install(verify=True)
+    x = ramp()
+    with planting.returning_its_operand(aten.abs.default), healing("shares memory"):
+        torch.compile(lambda x: x.abs())(x).zero_()
+    assert x.tolist() == ramp().tolist()
+
+
+def test_fault_under_dynamic_shapes_is_healed_for_every_size():
+    safecast.install(verify=True)
+    compiled = torch.compile(largest, dynamic=True)
+    with planting.scaled(aten.amax.default), healing():
+        assert [compiled(ramp(n)).item() for n in (16, 5, 700)] == [17, 6, 701]
+
+
+@pytest.mark.parametrize("op", [aten.sin.default, aten.cos.default], ids=["forward", "backward"])
+def test_compile_error_falls_back(op):
+    safecast.install(verify=True)
+    x = ramp().requires_grad_()
+    with planting.failing(op), healing("raises .*planted"):
+        y = torch.compile(sine)(x)
+        y.sum().backward()
+    torch.testing.assert_close((y, x.grad), (ramp().sin(), ramp().cos()))
+
+
+def test_users_own_error_is_raised_and_is_no_fault():
+    safecast.install(verify=True)
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        torch.compile(lambda x, at: x[at])(ramp(), torch.tensor([99]))
+    assert not tally().findings
+
+
+@pytest.mark.parametrize("op", [aten.sin.default, aten.cos.default], ids=["forward", "backward"])
+def test_fault_beside_dropout_is_healed_under_one_mask(op):
+    safecast.install(verify=True)
+    x = ramp(64).requires_grad_()
+    with planting.scaled(op), healing():
+        y = torch.compile(lambda x: F.dropout(x.sin(), 0.5))(x)
+        y.sum().backward()
+    kept = 2.0 * (y != 0)
+    assert 0 < kept.count_nonzero() < 64
+    torch.testing.assert_close((y, x.grad), (kept * ramp(64).sin(), kept * ramp(64).cos()))
+
+
+def training(dtype=None, wrap=lambda model: model):
+    """All that three steps leave behind. The bias before the norm has a gradient of mere noise."""
+    torch.manual_seed(0)
+    layers = nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.3), nn.Linear(32, 4)
+    model = nn.Sequential(*layers)
+    compiled, seen = wrap(torch.compile(lambda x: model(x))), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            loss = F.cross_entropy(compiled(torch.randn(16, 8).requires_grad_()), ramp().long() % 4)
+        loss.backward()
+        optimizer.step()
+        seen.append(loss)
+    state = [*seen, *model.state_dict().values(), torch.get_rng_state()]
+    return [(x.tolist(), x._version) for x in state]
+
+
+def checkpointed(function):
+    return lambda x: torch.utils.checkpoint.checkpoint(function, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": torch.bfloat16}, {"wrap": checkpointed}], ids=["f32", "bf16", "saved"]
+)
+def test_training_with_dropout_and_batch_norm_is_checked_and_keeps_its_bits(options):
+    unguarded = training(**options)
+    safecast.install(verify=True)
+    assert training(**options) == unguarded
+    assert repr(tally()) == "programs: 2 right; coverage 100%"
+
+
+def test_chaos_is_undecided_and_keeps_its_bits():
+    def orbit(x):
+        for _ in range(12):
+            x = (40 * x.float()).sin().bfloat16() * 3
+        return x
+
+    x = ramp(64).bfloat16()
+    unguarded = torch.compile(orbit)(x)
+    assert not torch.allclose(unguarded, orbit(x), atol=1)
+    safecast.install(verify=True)
+    assert torch.equal(torch.compile(orbit)(x), unguarded)
+    assert tally().headline() == "programs: 1 undecided; coverage 0%"
+
+
+def test_op_with_effects_runs_once_and_is_counted_as_unchecked():
+    calls = []
+
+    @torch.library.custom_op(f"test_{uuid.uuid4().hex}::note", mutates_args=())
+    def note(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x)
+        return x.clone()
+
+    note.register_fake(torch.empty_like)
+    safecast.install(verify=True)
+    assert torch.compile(lambda x: note(x))(ramp()).tolist() == ramp().tolist()
+    assert len(calls) == 1
+    assert "unchecked: it calls note, which may have effects" in repr(tally())
+
+
+def test_graph_breaks_inference_mode_and_threads(capsys):
+    def broken(x):
+        y = largest(x)
+        print("once")
+        return largest(x + y)
+
+    def call(_):
+        with torch.inference_mode():
+            return compiled(ramp()).item()
+
+    safecast.install(verify=True)
+    compiled = torch.compile(broken)
+    assert call(0) == 34
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(call, range(40))) == [34] * 40
+    assert capsys.readouterr().out.count("once") == 41
+    assert tally()
+
+
+def test_calls_after_the_sample_run_no_op_of_the_check():
+    def ops_of_a_call():
+        with torch.profiler.profile() as profile:
+            compiled(x)
+        return [event.name for event in profile.events() if event.name.startswith("aten::")]
+
+    safecast.install(verify=True)
+    compiled, x = torch.compile(largest), ramp()
+    compiled(x)
+    assert "aten::amax" in ops_of_a_call()
+    for _ in range(30):
+        compiled(x)
+    assert ops_of_a_call() == []
+
+
+def test_verify_checks_the_gradient_too():
+    compiled, x = torch.compile(sine), ramp().requires_grad_()
+    right = safecast.verify(compiled, x)
+    assert right and right.coverage == 1 and x.grad is None
+    right.value.sum().backward(retain_graph=True)
+    with planting.scaled(aten.cos.default), warnings.catch_warnings():
+        found = safecast.verify(compiled, x)
+    assert not found
+    assert "the gradient by input 0" in found.findings[0].detail
+
+
+def test_importing_torch_loads_no_compiler(python):
+    script = (
+        "import safecast, sys; safecast.install(verify=True); import torch;"
+        "print([name for name in ('torch._dynamo', 'torch._inductor') if name in sys.modules])"
+    )
+    assert python("-c", script).stdout == "[]\n"
+
+
+DYING = """
+import os, sys, safecast, torch
+from tests.torch import planting
+from torch._inductor import lowering
+
+library = torch.library.Library("planted", "DEF")
+library.define("abort(Tensor x) -> Tensor")
+library.impl("abort", lambda x: os.abort(), "CPU")
+library.impl("abort", torch.empty_like, "Meta")
+at_run_time = lowering.fallback_handler(torch.ops.planted.abort.default)
+change = {"compile": lambda right, x: os.abort(), "call": lambda right, x: at_run_time(x)}
+safecast.install(verify=True)
+with planting.lowered(torch.ops.aten.neg.default, change[sys.argv[1]], f"dying-{sys.argv[1]}"):
+    print(torch.compile(lambda x: -x)(torch.arange(1, 3)).tolist())
+"""
+
+
+@pytest.mark.parametrize("step", [pytest.param("compile", marks=pytest.mark.slow), "call"])
+def test_program_that_killed_the_process_is_healed_in_the_next(step, python, write):
+    script = write("dying.py", DYING)
+    first, second = (python(script, step) for _ in range(2))
+    assert first.returncode == -6
+    assert second.stdout == "[-1, -2]\n", second.stderr
+    assert "is fatal: a process that tried it died (Aborted)" in second.stderr
+
+
+def test_next_process_starts_healed_and_rechecks_nothing():
+    with planting.scaled(aten.amax.default):
+        safecast.install(verify=True)
+        with healing():
+            torch.compile(largest)(ramp())
+        safecast.uninstall()
+        safecast.install(verify=True)
+        assert torch.compile(largest)(ramp()) == 17
+    assert "wrong: in an earlier run; healed by the variant 'elementwise-only'" in repr(tally())
+
+
+RANK = """
+import contextlib, json, sys, warnings, safecast, torch
+from tests.torch import planting
+from torch.distributed import _functional_collectives as collectives
+
+rank, folder, how = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+torch.set_num_threads(1)
+torch.distributed.init_process_group("gloo", f"file://{folder}/{how}", rank=rank, world_size=2)
+if how != "unguarded":
+    safecast.install(verify=True)
+torch.manual_seed(0)
+nn = torch.nn
+layers = nn.Linear(8, 512), nn.BatchNorm1d(512), nn.Dropout(), nn.Linear(512, 600), nn.Tanh()
+model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), bucket_cap_mb=1)
+optimizer, compiled = torch.optim.SGD(model.parameters(), 0.1), torch.compile(model)
+mean = torch.compile(lambda x: collectives.all_reduce(x, "sum", torch.distributed.group.WORLD) / 2)
+torch.manual_seed(rank)
+is_faulty = how == "faulty" and rank == 1
+with planting.scaled(torch.ops.aten.tanh.default) if is_faulty else contextlib.nullcontext():
+    for step in range(3):
+        optimizer.zero_grad()
+        output = compiled(torch.randn(16, 8))
+        output.square().mean().backward()
+        optimizer.step()
+        loss = mean(output.detach().square().mean())
+weights = [x.double().sum().item() for x in model.parameters()]
+print(json.dumps([weights, loss.item(), output.abs().max().item()]))
+print(safecast.status().self_check, file=sys.stderr)
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_ranks_keep_their_bits_and_stay_together_when_one_is_healed(python, write, tmp_path):
+    script = write("rank.py", RANK)
+
+    def run(how):
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            start = lambda rank: python(script, rank, tmp_path, how, GLOO_SOCKET_IFNAME="lo")  # noqa: E731
+            ranks = list(pool.map(start, range(2)))
+        assert [rank.returncode for rank in ranks] == [0, 0], ranks[0].stderr + ranks[1].stderr
+        return [json.loads(rank.stdout) for rank in ranks], [rank.stderr for rank in ranks]
+
+    checked, logs = run("checked")
+    assert checked == run("unguarded")[0]
+    for log in logs:
+        assert "right, 1 unchecked;" in log and "takes part in a collective" in log, log
+    (first, second), logs = run("faulty")
+    assert first[:2] == second[:2] and second[2] <= 1
+    assert ["the compiler gets" in log for log in logs] == [False, True]
