@@ -1,6 +1,6 @@
 """distilgpt2 with its real weights, in plain JAX: python tools/distilgpt2.py [float32|bfloat16]
 
-Needs huggingface_hub, safetensors and tokenizers. The first run downloads 350 MB.
+Needs huggingface_hub and safetensors. The first run downloads 350 MB.
 """
 
 import sys
@@ -11,10 +11,10 @@ import numpy as np
 
 REPOSITORY = "distilbert/distilgpt2"
 LAYERS, HEADS = 6, 12
-PROMPT = (
-    "A compiler turns a program into machine code, and most people trust it to do so without "
-    "a mistake. When the numbers come out wrong, the last thing that they suspect is the"
-)
+# "A compiler turns a program into machine code, and most people trust it to do so without a
+# mistake. When the numbers come out wrong, the last thing that they suspect is the"
+PROMPT = """32 17050 4962 257 1430 656 4572 2438 11 290 749 661 3774 340 284 466 523 1231 257
+7457 13 1649 262 3146 1282 503 2642 11 262 938 1517 326 484 4099 318 262"""
 
 
 def weights(dtype="float32"):
@@ -31,15 +31,8 @@ def weights(dtype="float32"):
         }
 
 
-def tokenizer():
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-
-
-def tokens(text=PROMPT):
-    return np.int32([tokenizer().encode(text).ids])
+def tokens():
+    return np.array([PROMPT.split()], np.int32)
 
 
 def _dense(params, name, x):
@@ -74,7 +67,7 @@ def logits(params, ids, after_layer=lambda layer, x: x):
 
 def main(dtype="float32"):
     scores = np.asarray(jax.jit(logits)(weights(dtype), tokens()))
-    print(repr(tokenizer().decode([int(scores[0, -1].argmax())])))
+    print("next token:", scores[0, -1].argmax())
 
 
 if __name__ == "__main__":

@@ -86,14 +86,14 @@ def flax_dropout_and_batch_norm():
         state = step(*state, normal(8, 16, 16, 3), jax.random.key(turn))
 
 
-def run(name: str, verify: bool) -> tuple[str, float, int, str]:
-    """A hash of every result of every compiled call, the CPU time, and what the check found."""
-    digest = hashlib.sha256()
+def run(name: str, verify: bool) -> tuple[set[bytes], float, int, str]:
+    """The hashes of all results of compiled calls, the CPU time, and what the check found."""
+    digests = set()  # since the check has JAX shard an input once more
 
     def note(call: private.Invocation) -> list[object]:
         results = call.run()
-        for array in call.arrays(results) or ():
-            digest.update(np.asarray(array).tobytes())
+        arrays = call.arrays(results) or ()
+        digests.update(hashlib.sha256(np.asarray(x).tobytes()).digest() for x in arrays)
         return results
 
     safecast.install(verify=verify)
@@ -102,7 +102,7 @@ def run(name: str, verify: bool) -> tuple[str, float, int, str]:
     PROGRAMS[name]()
     seconds = time.process_time() - started + sum(os.times()[2:4])
     checked = safecast.status().self_check
-    return digest.hexdigest(), seconds, len(checked.findings) if verify else 0, repr(checked)
+    return digests, seconds, len(checked.findings) if verify else 0, repr(checked)
 
 
 def main(names: list[str]) -> int:

@@ -207,15 +207,20 @@ class Invocation:
 
     def results_from(self, arrays: Sequence[Any]) -> list[Any]:
         """The call's results, from NumPy arrays that hold the module's."""
-        import jax
-
         handler = self.runner.out_handler
-        placed = map(jax.device_put, arrays, handler.out_shardings)
-        return list(handler([[shard.data for shard in x.addressable_shards] for x in placed]))
+        results = map(placed, arrays, handler.out_shardings)
+        return list(handler([[shard.data for shard in x.addressable_shards] for x in results]))
 
     def arrays(self, results: list[Any]) -> list[Any] | None:
         """The module's results, without the wrappers of random keys; None if refs took some."""
         return None if self.runner.mut else [getattr(r, "_base_array", r) for r in results]
+
+
+def placed(array: Any, sharding: Any) -> Any:
+    """As `jax.device_put`, which may compile a program to cut the shards."""
+    import jax
+
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[(*index, ...)])
 
 
 def run_alone(executable: Any, inputs: Sequence[Any]) -> list[Any]:

@@ -44,7 +44,7 @@ class Snapshot:
     def on_devices(self, inputs: Arrays) -> list[Any]:
         rows = zip(inputs, self.inputs, self._arrays, self._donated, strict=True)
         return [
-            array if x is own and not is_donated else jax.device_put(x, array.sharding)
+            array if x is own and not is_donated else private.placed(x, array.sharding)
             for x, own, array, is_donated in rows
         ]
 
