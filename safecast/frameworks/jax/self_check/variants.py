@@ -15,7 +15,9 @@ from safecast.frameworks.jax.self_check.source import Source
 
 _NO_LIBRARIES = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_use_onednn": False}
 _LOOP_PASSES = ("simplify-while-loops", "small-while-loop-hoisting")
-_PLAIN = ("algsimp", "constant_folding", *_LOOP_PASSES)
+# Unless algsimp tidies up after it, reshape-mover piles up transposes by the thousand.
+_SIMPLIFIER = ("algsimp", "reshape-mover")
+_PLAIN = (*_SIMPLIFIER, "constant_folding", *_LOOP_PASSES)
 _ACROSS_DEVICES = {"manual_computation", "all_reduce", "partition_id", "replica_id"}
 _unknown_options: set[str] = set()
 
@@ -66,7 +68,7 @@ _COMPILED = (
     Variant("no libraries", uses_libraries=False),
     Variant("no loop passes", _LOOP_PASSES),
     Variant("no constant folding", ("constant_folding",)),
-    Variant("no simplifier", ("algsimp",)),
+    Variant("no simplifier", _SIMPLIFIER),
     Variant("plain", _PLAIN, uses_libraries=False),
     Variant("no fusion", ("fusion",)),
     Variant("plain, no fusion", (*_PLAIN, "fusion"), uses_libraries=False),
