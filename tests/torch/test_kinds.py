@@ -21,6 +21,7 @@ ATTEND = "({} @ {} / 4.0).softmax(-1) @ v.transpose(1, 2)"
 KINDS = {
     "shift of columns": ("x = distinct(6, 40).long()", "x[:, 1:] = x[:, :-1].clone(); x"),
     "shift of a temporary": (ROWS, "y = x * 2; y[1:] = y[:-1].clone(); y"),
+    "shift through casts": (ROWS, "x[1:] = x[:-1].double().float(); x"),
     "swap": ("a = distinct(40); b = integers(40)", "t = a.clone(); a.copy_(b); b.copy_(t); a, b"),
     "roll after a scatter": (ROWS, "x.index_copy_(0, rows, new); x.copy_(x.roll(1, 0) + 1); x"),
     "division by ones": ("x = distinct(5).double()", "(x / ones_like(x))[1:]"),
@@ -31,6 +32,7 @@ KINDS = {
     "unfold of a temporary": (ROWS, "y = x * 2; y.unfold(1, 3, 4)[:, :, 0].zero_(); y"),
     "argmin of halves": ("x = distinct(3, 7).half()", "(x.t() + 1).argmin(keepdim=True)"),
     "bytes by row": ("x = (distinct(3, 40) + 7).byte()", "x.amin(1), (-x.char()).amax(1)"),
+    "sinh near overflow": ("x = repeated(89.0, -89.0)", "sinh(x), i0(x)"),
     "remainder in place": ("x = distinct(32).double() * 1e21", "x.remainder_(7.0)"),
     "remainder of integers by a float": ("x = distinct(32).long() * 1073741824", "x % 7.0"),
     "cropped repeat": ("x = distinct(8, 1)", "x.expand(8, 16).flatten()[:100] + 0.5"),

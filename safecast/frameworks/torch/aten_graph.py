@@ -53,6 +53,15 @@ def _same_shape(one: Any, other: Any) -> bool:
     return str(getattr(example(one), "shape", None)) == str(getattr(example(other), "shape", ()))
 
 
+def _before_casts(node: Any) -> Any:
+    """The value of the node's own dtype from which casts alone lead to it, or None."""
+    dtype = example(node).dtype
+    while node_name(node) == "convert_element_type":
+        if getattr(example(node := node.args[0]), "dtype", None) == dtype:
+            return node
+    return None
+
+
 class AtenGraph(FxView):
     def __init__(self, graph: Any) -> None:
         super().__init__(graph)
@@ -117,6 +126,8 @@ class AtenGraph(FxView):
             return arguments[1]
         if name in ("constant_pad_nd", "repeat") and _same_shape(node, arguments[0]):
             return arguments[0]
+        if name == "convert_element_type":
+            return _before_casts(node)
         if name in _NEUTRAL and len(arguments) == 2:
             orders = [arguments, arguments[::-1]] if name in ("add", "mul") else [arguments]
             for kept, other in orders:

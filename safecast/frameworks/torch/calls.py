@@ -149,6 +149,8 @@ def _literals(call: Call) -> Attribute:
     words = [type(x).__name__ for x in operands if type(x) in (int, float)]
     if any(type(x) is float and x == 0 and math.copysign(1, x) < 0 for x in operands):
         words.append("negative_zero")
+    if any(isinstance(x, int) and x == 0 for x in operands):
+        words.append("integer_zero")
     return words + ["symbol" for x in operands if isinstance(x, SYMBOLS)]
 
 

@@ -23,9 +23,9 @@ from safecast.frameworks.torch.compilation import CURRENT, Compilation
 from safecast.frameworks.torch.fx_view import graph_modules
 from safecast.frameworks.torch.mishaps import surviving, warn_unguarded
 from safecast.frameworks.torch.private import Function
-from safecast.frameworks.torch.remedies.graph import conceal_again, random_values, reveal
+from safecast.frameworks.torch.remedies.graph import conceal_again, fallback, random_values, reveal
 from safecast.frameworks.torch.source_graph import SourceGraph
-from safecast.frameworks.torch.stages import Stages
+from safecast.frameworks.torch.stages import Stages, stage_of
 
 _GRAPH = "this graph of torch.compile"
 _RECORD = "safecast_record"
@@ -168,7 +168,10 @@ def _joint_passes(original: Function, module: Any, *arguments: Any, **options: A
         with surviving(_GRAPH):
             matches = compilation.find("graph", AtenGraph(module.graph), _trace)
             for node, rule in matches:
-                compilation.cure(rule, node)
+                if stage_of(rule) == "kernels":  # the eager stage then gets the call
+                    fallback(compilation, node)
+                else:
+                    compilation.cure(rule, node)
             if matches:
                 module.recompile()
         return _passes_then_reveal(original, module, *arguments, **options)

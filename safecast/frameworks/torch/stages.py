@@ -16,11 +16,17 @@ from safecast.table.match import Matcher
 
 COMPILE_STAGES = ("source", "graph", "loops")
 EAGER_STAGES = ("kernels", "convolution")
+_INLINED = ("scalar-loop", "widen")
+"""These cure maths that Inductor's C++ takes from the same headers as the eager kernels do."""
 
 
 def stage_of(rule: Rule) -> str:
     """The module of `remedies` that holds the rule's remedy."""
     return VOCABULARY.remedies[rule.remedy.name].function.partition(".")[0]
+
+
+def _is_matched_in(rule: Rule, stage: str) -> bool:
+    return stage_of(rule) == stage or (stage == "graph" and rule.remedy.name in _INLINED)
 
 
 def remedy_of(rule: Rule) -> Callable[..., Any]:
@@ -29,7 +35,7 @@ def remedy_of(rule: Rule) -> Callable[..., Any]:
 
 class Stages:
     def __init__(self, guard: Guard, rules: Sequence[Rule], names: Sequence[str]) -> None:
-        self.rules = tuple(rule for rule in rules if stage_of(rule) in names)
+        self.rules = tuple(r for r in rules if any(_is_matched_in(r, name) for name in names))
         self._guard = guard
         self._matchers: dict[str, Matcher] = {}
 
@@ -42,7 +48,7 @@ class Stages:
         """The stage "whole" is the part of "graph" that can keep an op from being decomposed."""
         if stage == "whole":
             return [rule for rule in self.rules if rule.remedy.name == "fallback"]
-        return [rule for rule in self.rules if stage_of(rule) == stage]
+        return [rule for rule in self.rules if _is_matched_in(rule, stage)]
 
     def ops(self, stage: str) -> frozenset[str]:
         return frozenset().union(*(p.ops for rule in self.of(stage) for p in rule.match))

@@ -35,7 +35,7 @@ _RANDOM = _words("""
 _FOREACH = tuple(
     f"_foreach_{name}"
     for name in _words(
-        "add addcdiv addcmul clamp_max clamp_min copy div maximum minimum mul pow sub"
+        "add addcdiv addcmul clamp_max clamp_min copy div lerp maximum minimum mul pow sub"
     )
 )
 _DROPOUTS = _words("""
@@ -55,6 +55,7 @@ _OTHERS = _words(f"""
     addbmm addmm addmv addr all amax amin aminmax any arange argmax argmin avg_pool2d
     avg_pool2d_backward avg_pool3d avg_pool3d_backward baddbmm bmm bucketize col2im
     convolution_backward copy_ cummax cummin cumprod cumsum dot embedding_dense_backward full
+    fractional_max_pool2d fractional_max_pool3d
     grid_sampler_2d histc im2col index_add index_copy index_fill index_select interpolate iota item
     linalg_vector_norm linspace logcumsumexp logsumexp max max_pool2d_with_indices
     max_pool2d_with_indices_backward max_pool3d_with_indices mean min mm multi_margin_loss
@@ -78,9 +79,10 @@ OPS = (*(op for group in _GROUPS.values() for op in group), *_OTHERS, *_CONVOLUT
 _NUMBER_OR_WORD = AttributeSpec(numbers=True, words=("none", "tensor"))
 ARGUMENTS = {
     **dict.fromkeys(
-        _words(
-            "alpha beta dim divisor_override exponent groups max min other p scale storage_offset"
-        ),
+        _words("""
+            alpha beta dim divisor_override exponent groups max min other p scale storage_offset
+            weight
+        """),
         _NUMBER_OR_WORD,
     ),
     **dict.fromkeys(
@@ -119,7 +121,7 @@ _ATTRIBUTES = {
     ),
     "layout": _LAYOUT,
     "layouts": _LAYOUT,
-    "literals": AttributeSpec(words=_words("float int negative_zero symbol")),
+    "literals": AttributeSpec(words=_words("float int integer_zero negative_zero symbol")),
     "origin": AttributeSpec(words=None),
     "rereads": AttributeSpec(words=("copy", "moved"), ops=(*SCATTERS, *_FOREACH, "copy_")),
     "stores": AttributeSpec(words=("changed_input", "other"), ops=("copy_",)),
