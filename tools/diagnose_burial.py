@@ -7,6 +7,7 @@ from string import Template
 from typing import Any
 
 _SCRIPT = Template("""\
+import os
 import sys
 from math import inf, nan
 
@@ -17,6 +18,8 @@ import numpy as np
 from safecast.frameworks.jax.probe import as_function, signature
 
 PROBE = $probe
+if "devices" in PROBE:
+    os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={PROBE['devices']}"
 parameters, results = signature(PROBE["program"])
 wide = ("int64", "uint64", "float64", "complex128")
 jax.config.update("jax_enable_x64", any(t.dtype in wide for t in parameters + results))
@@ -24,6 +27,12 @@ jax.config.update("jax_enable_x64", any(t.dtype in wide for t in parameters + re
 
 def filled(lists, types):
     return [np.resize(np.array(x, jnp.dtype(t.dtype)), t.shape) for x, t in zip(lists, types)]
+
+
+def split(tensors, axes):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ["rows"])
+    specs = (jax.sharding.PartitionSpec(*[None] * a, *["rows"] * (a >= 0)) for a in axes)
+    return [jax.device_put(x, jax.NamedSharding(mesh, spec)) for x, spec in zip(tensors, specs)]
 
 
 def layers(weights, x):
@@ -46,7 +55,10 @@ def model(weights, x, wanted, decoys):
 random = np.random.default_rng(0)
 weights = list(random.normal(0, 0.2, (6, 16, 16)).astype(np.float32))
 wanted = filled(PROBE.get("inputs", []), parameters)
-arguments = weights, weights[0][:8], wanted, [np.flip(x).copy() for x in wanted]
+decoys = [np.flip(x).copy() for x in wanted]
+if "devices" in PROBE:
+    wanted, decoys = split(wanted, PROBE["split"]), split(decoys, PROBE["split"])
+arguments = weights, weights[0][:8], wanted, decoys
 lowered = jax.jit(model).lower(*arguments)
 with open(sys.argv[1], "a") as log:
     print("ops", lowered.as_text().count("= stablehlo."), file=log, flush=True)

@@ -5,7 +5,8 @@
 
 A fault counts as cured if the script, which holds the probe's own expected values and never acts
 on them, was wrong or died in diagnose's first run and right in its last; the rule's probe fails
-unguarded and passes guarded, and so does the reproducer.
+unguarded and passes guarded; and the reproducer passes guarded, fails where safecast cannot be
+imported, and passes there with the workaround that the report names.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from tools import lab
 from tools.diagnose_burial import FAULT_LINE, buried
 
 RELEASES = ("0.10.2", "0.12.1", "0.7.0", "0.4.33", "0.5.0", "0.8.2", "0.7.2", "0.4.30")
+_WITHOUT_SAFECAST = "import runpy, sys; sys.modules['safecast'] = None; runpy.run_path(sys.argv[1])"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Result:
     ops_after: int = 0
     remedy: str = ""
     seconds: float = 0
+    lines: int = 0
+    """Of the reproducer."""
+    workaround: str = ""
 
 
 def native_release(rule: table.Rule) -> str | None:
@@ -74,8 +79,17 @@ def try_fault(
     )
     if report["verdict"] != "cured" or runs[-1][-1] != "right":
         return replace(result, problem=f"{report['verdict']}, and the last run was {runs[-1][-1]}")
+    if not (reproducer := out / "reproducer.py").exists():
+        return replace(result, problem="no reproducer")
+    variables = fault["workaround"]["variables"] if fault["workaround"] else {}
     proof = python.run("-m", "tools.diagnose_proof", out)
-    return replace(result, problem=proof.stderr if proof.returncode else proof.stdout.strip())
+    problem = proof.stderr if proof.returncode else proof.stdout.strip()
+    if not (fault["reproduces"] and python.run("-c", _WITHOUT_SAFECAST, reproducer).returncode):
+        problem = "the reproducer does not show the fault"
+    elif variables and python.run("-c", _WITHOUT_SAFECAST, reproducer, env=variables).returncode:
+        problem = "the workaround does not cure the reproducer"
+    lines, workaround = len(reproducer.read_text().splitlines()), " ".join(variables.values())
+    return replace(result, problem=problem, lines=lines, workaround=workaround)
 
 
 def summarise(results: list[Result]) -> bool:
@@ -90,6 +104,8 @@ def summarise(results: list[Result]) -> bool:
     if cured:
         before, after = min(r.ops_before for r in cured), max(r.ops_after for r in cured)
         print(f"ops: at least {before} before, at most {after} after")
+        short, flagged = sum(r.lines <= 20 for r in cured), sum(bool(r.workaround) for r in cured)
+        print(f"reproducers: {short} of at most 20 lines, {flagged} with a workaround")
         seconds = [r.seconds for r in cured]
         print(f"seconds: median {statistics.median(seconds):.0f}, most {max(seconds):.0f}")
     return len(cured) >= 0.9 * len(results) and found == silent
@@ -103,6 +119,7 @@ def main() -> int:
     parser.add_argument("--cpu", choices=lab.CPUS, default="native")
     parser.add_argument("--release", help="by default, the first of a list that has the fault")
     parser.add_argument("--keep", type=Path, help="a folder for the scripts and results")
+    parser.add_argument("--sample", type=int, help="stop after this many, in a seeded order")
     args = parser.parse_args()
     options = [] if args.cpu == "native" else ["--budget", "3600", "--hang-after", "600"]
     rules = [r for r in table.load(vocabularies()).rules.values() if r.framework == "jax"]
@@ -112,6 +129,8 @@ def main() -> int:
         for rule in rules:
             if rule.tier != "default" or (args.ids and rule.id not in args.ids):
                 continue
+            if len(results) == args.sample:
+                break
             if not (release := args.release or native_release(rule)):
                 print(f"{rule.id:36} left out: no native release has it")
                 continue
@@ -126,7 +145,8 @@ def main() -> int:
             results.append(result)
             print(
                 f"{rule.id:36} {release:7} {burial:10} {result.kind:13} {result.ops_before} -> "
-                f"{result.ops_after} ops {result.seconds:4.0f} s  {result.remedy} {result.problem}"
+                f"{result.ops_after} ops {result.seconds:4.0f} s {result.lines:3} lines  "
+                f"{result.remedy} [{result.workaround}] {result.problem}"
                 + ("" if result.is_located else " (names another line)"),
                 flush=True,
             )

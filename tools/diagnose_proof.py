@@ -40,8 +40,9 @@ def passes(check, folder, guarded):
 
 
 if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    if passes(run_probes, folder, guarded=False):
+        print("the probe passes unguarded")
     for name, check in (("probe", run_probes), ("reproducer", run_reproducer)):
-        if passes(check, Path(sys.argv[1]), guarded=False):
-            print(f"the {name} passes unguarded")
-        if not passes(check, Path(sys.argv[1]), guarded=True):
+        if not passes(check, folder, guarded=True):
             print(f"the {name} fails under the rule")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import shlex
 import tempfile
 from pathlib import Path
@@ -36,10 +37,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="let the reproducer and report hold the program's own numbers, if no others fail",
     )
+    parser.add_argument(
+        "--releases",
+        action="store_true",
+        help="download other releases with uv, to find the first bad one and try the newest",
+    )
     verify.configure(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    from safecast.diagnose.releases import find_uv
     from safecast.diagnose.report import prepare_folder, write_folder
     from safecast.diagnose.script import Diagnosis
     from safecast.diagnose.session import Session
@@ -47,11 +54,13 @@ def run(args: argparse.Namespace) -> int:
 
     with tempfile.TemporaryFile() as output:
         launch = verify.launch_of(args, output.fileno())
+        if args.releases:
+            find_uv()  # its lack stops us now, not after the search
         prepare_folder(args.out)
         with Session(args.budget, args.hang_after, verify.progress_printer()) as session:
             session.stop_at_signals()
             diagnosis = Diagnosis(session, launch, args.min_coverage)
-            diagnosis.run()
+            diagnosis.run(args.releases)
             files = write_folder(diagnosis.findings, args.out, args.keep_data)
         last_words = tail(output, _OUTPUT_SHOWN)
     if diagnosis.verdict == "own bug":
@@ -83,17 +92,33 @@ def _describe(finding: Finding) -> dict[str, Any]:
         "remedy": finding.draft and finding.draft.remedy,
         "proven": finding.is_proven,
         "needs_own_data": finding.description and finding.description.is_private,
+        "plain": finding.draft and finding.draft.is_plain,
+        "fires_on_healthy": finding.corpus,
+        "cost": finding.cost,
+        "reproduces": finding.reproduces,
+        "component": finding.culprit and finding.culprit.component,
+        "workaround": finding.workaround
+        and {"variables": finding.workaround.variables, "code": finding.workaround.code},
+        "releases": finding.releases and dataclasses.asdict(finding.releases),
     }
 
 
 def _print(diagnosis: Diagnosis, files: list[Path], keep_data: bool) -> None:
+    from safecast.diagnose.report import appraisal, explanation
+
     for finding in diagnosis.findings:
         verify.print_finding(finding)
         if finding.known_as:
             print(f"  This is the known fault {finding.known_as}. {finding.advice}")
+        for sentence in explanation(finding) if finding.description else ():
+            print(f"  {sentence}")
+        if finding.workaround:
+            print(f"  workaround without safecast: {finding.workaround.workaround}")
         if finding.draft:
             proof = "proven by a rerun" if finding.is_proven else "NOT proven by a rerun"
             print(f"  remedy: {finding.draft}; {proof}")
+            for sentence in appraisal(finding):
+                print(f"  {sentence}")
         if finding.description and finding.description.is_private:
             print("  It fails only on the program's own numbers, which a rule's probe then holds.")
             if not keep_data:

@@ -19,6 +19,8 @@ from safecast.diagnose.model import (
     Inconclusive,
     OpSummary,
     P,
+    Suspect,
+    Tracker,
 )
 from safecast.frameworks import all_frameworks
 from safecast.guard.settings import Settings
@@ -52,6 +54,7 @@ class Backend(ABC, Generic[P]):
     framework: ClassVar[str]
     compiler: ClassVar[str]
     """Its name, for reports."""
+    tracker: ClassVar[Tracker] = Tracker()
     shrink_passes: ClassVar[Sequence[Callable[[Shrinker], None]]] = ()
     """Remove ops. `verify` runs them to find the lines at fault."""
     data_passes: ClassVar[Sequence[Callable[[Shrinker], None]]] = ()
@@ -131,6 +134,22 @@ class Backend(ABC, Generic[P]):
     def finished_probe(self, draft: Draft, case: Case[P]) -> Mapping[str, Any]:
         """Asked under a rule that cures the case, so its results can go into the probe."""
         return draft.probe
+
+    def suspects(self, case: Case[P], failure: Failure) -> Iterator[Suspect]:
+        """Narrowest first, and lazily. A workaround counts only if it cures the reproducer."""
+        return iter(())
+
+    def fires_on_healthy(self, rule: Rule) -> Mapping[str, bool]:
+        """By the name of each of some everyday programs. `settings` have the rule switched on."""
+        return {}
+
+    def seconds(self, case: Case[P]) -> float | None:
+        """What one call takes under `settings`, once it is compiled."""
+        return None
+
+    def requirements(self, release: str) -> Sequence[str]:
+        """The arguments of `uv pip install` for an environment with that release."""
+        return [f"{all_frameworks()[self.framework].distribution}=={release}"]
 
     def under(self, settings: Settings) -> Backend[P]:
         return replace(self, settings=settings)

@@ -11,10 +11,12 @@ from typing import Any
 
 from safecast.diagnose import report
 from safecast.diagnose.backend import Backend
+from safecast.diagnose.explain import appraise, explain
 from safecast.diagnose.model import Case, Draft, Finding, Inconclusive
 from safecast.diagnose.shrink import FEW_OPS, shrink
 from safecast.guard.decide import current_evidence, decide, load_table
 from safecast.guard.settings import Settings
+from safecast.table import Rule
 
 _MOST_PROOFS = 3
 
@@ -27,6 +29,7 @@ def investigate(backend: Backend[Any], case: Case[Any]) -> Finding | None:
     if finding := backend.replay(case):
         locate(finding)
         cure(finding, lambda own: _under(own, own.draft).passes(own.original))
+        explain(finding)
     return finding
 
 
@@ -49,7 +52,10 @@ def cure(finding: Finding, prove: Proof) -> None:
     """Leaves it with `known_as`, with a `draft`, or with neither if no remedy works."""
     backend = finding.backend
     backend.session.progress("shrinking shapes and values")
+    located = finding.case, finding.failure
     shrink(finding, backend.data_passes)
+    if finding.opinions and backend.is_disputed(backend.second_opinions(finding.case)):
+        finding.case, finding.failure = located  # made-up numbers have led to something else
     if not backend.settings.ignore_table and look_up(finding, backend.settings):
         return
     describe(finding)
@@ -57,6 +63,8 @@ def cure(finding: Finding, prove: Proof) -> None:
         backend.session.progress(f"proving {finding.draft}")
         if (verdict := prove(finding)) is not False:
             finding.is_proven = bool(verdict)
+            guarded = _under(finding, finding.draft)
+            appraise(finding, guarded, _drafted_rule(finding, guarded))
             return
         finding.draft = None
 
@@ -104,13 +112,22 @@ def _under(finding: Finding, draft: Draft | None) -> Backend[Any]:
     return finding.backend.under(with_rules(finding.backend.settings, [trial]))
 
 
+def _drafted_rule(finding: Finding, guarded: Backend[Any]) -> Rule:
+    return load_table(guarded.settings).rules[report.rule_id(finding)]
+
+
+def _matches(finding: Finding, draft: Draft, case: Case[Any]) -> bool:
+    trial = _under(finding, draft)
+    return bool(trial.matching(case, [_drafted_rule(finding, trial)]))
+
+
 def _working_drafts(finding: Finding) -> Iterator[Draft]:
     """Rules that cure the shrunken case, and this fault in the one that it came from."""
     small = finding.case
     for ladder in finding.backend.drafts(small):
         finding.backend.session.progress(f"trying {ladder[0]}")
-        narrowest = _under(finding, ladder[0])
-        if not narrowest.passes(small):
+        ladder = list(itertools.dropwhile(lambda own: not _matches(finding, own, small), ladder))
+        if not ladder or not (narrowest := _under(finding, ladder[0])).passes(small):
             continue
         probe, partial = narrowest.finished_probe(ladder[0], small), []
         for draft in (replace(draft, probe=probe) for draft in ladder):
@@ -126,7 +143,7 @@ def _working_drafts(finding: Finding) -> Iterator[Draft]:
 def _bares_another_fault(finding: Finding, draft: Draft) -> bool:
     """One program may hold several faults, so that no single rule makes it right."""
     trial, case = _under(finding, draft), finding.original
-    if not trial.matching(case, [load_table(trial.settings).rules[report.rule_id(finding)]]):
+    if not _matches(finding, draft, case):
         return False
     with contextlib.suppress(Inconclusive):
         if failure := trial.test(case):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -58,15 +57,9 @@ def run_recorded(launch: Launch, journal: Journal, seconds: float, session: Sess
         CALLS_VARIABLE: " ".join(map(str, launch.calls)),
     }
     deadline = time.monotonic() + seconds
-    process = subprocess.Popen(
-        [sys.executable, *launch.arguments],
-        env=environment,
-        stdout=launch.output,
-        stderr=launch.output,
-        start_new_session=True,  # a group of its own, to be ended as one
-    )
-    try:
-        session.answer_for(process.pid)
+    with session.process(
+        [sys.executable, *launch.arguments], environment, launch.output
+    ) as process:
         while time.monotonic() < deadline:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 returncode = process.wait(_POLL_SECONDS)
@@ -74,8 +67,3 @@ def run_recorded(launch: Launch, journal: Journal, seconds: float, session: Sess
             if stuck := [b for b in journal.busy() if time.time() - b.since > session.hang_after]:
                 return Ending(None, stuck)
         return Ending(None)
-    finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        session.answer_for(0)
-        process.wait()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -56,11 +57,15 @@ class Draft:
     remedy: Mapping[str, Any]
     match: Sequence[Mapping[str, Any]]
     probe: Mapping[str, Any]
+    is_plain: bool = False
+    """No narrow remedy: each program that matches is compiled plainly."""
 
     def __str__(self) -> str:
+        ops = ", ".join(str(pattern["op"]) for pattern in self.match)
+        if self.is_plain:
+            return f"the plain compile of programs with such a {ops}"
         name, *arguments = self.remedy.values()
-        given = "".join(f" {argument}" for argument in arguments)
-        return f"{name}{given} at {', '.join(str(pattern['op']) for pattern in self.match)}"
+        return f"{name}{''.join(f' {argument}' for argument in arguments)} at {ops}"
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,48 @@ class Description:
     """The program without any value."""
     is_private: bool = False
     """It fails only on numbers of the user's."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Laid over the environment when the reproducer is run, to blank the user's own switches."""
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A part of the compiler, and either a way to do without it or other evidence against it."""
+
+    component: str
+    """As it would follow "The fault needs"."""
+    evidence: str = ""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Of the environment."""
+    code: str = ""
+    """One line of Python, with its imports, to go before the reproducer."""
+
+    @property
+    def workaround(self) -> str:
+        settings = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
+        return "\n".join(filter(None, [" ".join(settings), self.code]))
+
+
+@dataclass(frozen=True)
+class Tracker:
+    """Where a report goes, and the headings of that tracker's template."""
+
+    url: str = ""
+    problem: str = "Description"
+    environment: str = "Environment"
+
+
+@dataclass(frozen=True)
+class ReleaseHistory:
+    """What the reproducer does on other releases."""
+
+    distribution: str
+    first_bad: str
+    last_good: str | None
+    """The release before that. None if there is none that can run the reproducer here."""
+    newest: str | None
+    newest_is_wrong: bool | None
+    """None if it could not be tried."""
 
 
 @dataclass(frozen=True)
@@ -111,11 +158,23 @@ class Finding:
     advice: str = ""
     draft: Draft | None = None
     is_proven: bool = False
+    corpus: dict[str, bool] = field(default_factory=dict)
+    """For each healthy program that was tried, whether the draft fires on it."""
+    cost: float | None = None
+    """The time of the `whole` call under the draft, over its time without."""
+    reproduces: bool | None = None
+    """Whether the reproducer shows the fault in a process of its own. None until it is run."""
+    culprit: Suspect | None = None
+    workaround: Suspect | None = None
+    """It was seen to cure the reproducer."""
+    releases: ReleaseHistory | None = None
     original: Case[Any] = field(init=False)
     """The case before any shrinking."""
+    whole: Case[Any] = field(init=False)
+    """The call as it was recorded, of which `original` may be a piece."""
 
     def __post_init__(self) -> None:
-        self.original = self.case
+        self.original = self.whole = self.case
 
     @property
     def replays(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import platform
 import re
@@ -68,11 +69,12 @@ def rule_files(findings: Sequence[Finding]) -> dict[str, str]:
     rules: dict[str, list[dict[str, Any]]] = {}
     for finding in findings:
         if draft := finding.draft:
+            notes = (_NOTES[finding.is_proven], *appraisal(finding))
             rules.setdefault(finding.backend.framework, []).append({
                 "id": rule_id(finding),
                 "symptom": symptom(finding),
                 "evidence": _evidence(),
-                "note": f"Written by safecast diagnose. {_NOTES[finding.is_proven]}",
+                "note": " ".join(["Written by safecast diagnose.", *notes]),
                 "when": _condition(finding.backend.framework),
                 "match": draft.match[0] if len(draft.match) == 1 else draft.match,
                 "remedy": draft.remedy["name"] if len(draft.remedy) == 1 else draft.remedy,
@@ -94,7 +96,8 @@ def rule_id(finding: Finding) -> str:
 def symptom(finding: Finding) -> str:
     outline = finding.outline
     dtypes = dict.fromkeys(dtype for op in outline for dtype in op.dtypes[:1] + op.dtypes[-1:])
-    chain = " then ".join(op.name for op in outline[-5:]) or "a constant"
+    names = [name for name, _ in itertools.groupby(op.name for op in outline)]
+    chain = " then ".join(names[-6:]) or "a constant"
     return f"{chain}{' on ' * bool(dtypes)}{', '.join(dtypes)} {_VERBS[finding.failure.kind]}."
 
 
@@ -117,21 +120,64 @@ def _evidence() -> str:
     return "emulated" if host.detect().translated or "QEMU_CPU" in os.environ else "native"
 
 
+def appraisal(finding: Finding) -> list[str]:
+    """Of its draft, in sentences."""
+    said = []
+    if corpus := finding.corpus:
+        hit = [name for name, fires in corpus.items() if fires]
+        share = f"{len(hit) or 'none'} of {len(corpus)} healthy programs"
+        said.append(f"It fires on {share}{': ' * bool(hit)}{', '.join(hit)}.")
+    if finding.cost is not None:
+        said.append(f"With it, the call that showed the fault takes {finding.cost:.2f}x the time.")
+    elif finding.draft and finding.draft.is_plain:
+        said.append("Its cost was not measured.")
+    return said
+
+
+def explanation(finding: Finding) -> list[str]:
+    """What experiments on its reproducer showed, in sentences."""
+    if not finding.reproduces:
+        is_tried = finding.reproduces is not None
+        return [f"The reproducer {'does NOT show the fault' if is_tried else 'was not run'}."]
+    said = ["No part of the compiler was singled out."]
+    if culprit := finding.culprit:
+        evidence = culprit.evidence or "the reproducer is right without that"
+        said = [f"The fault needs {culprit.component}: {evidence}."]
+    if history := finding.releases:
+        name, first = history.distribution, history.first_bad
+        said.append(
+            f"The first bad release is {name} {first}; {history.last_good} is right."
+            if history.last_good
+            else f"It goes back to {name} {first} at least; the release before could not be tried."
+        )
+        state = {True: "is still wrong", False: "is right", None: "could not be tried"}
+        newest = f", {history.newest}," if history.newest else ""
+        said.append(f"The newest release{newest} {state[history.newest_is_wrong]}.")
+    return said
+
+
 def _report(finding: Finding, description: Description, with_values: bool) -> str:
-    """For the upstream tracker. Without values, it holds the ops and their types only."""
-    failure, target = finding.failure, _condition(finding.backend.framework)
-    title = f"# {finding.backend.compiler}: {symptom(finding).removesuffix('.')}"
-    sections = [title, "## What happens"]
+    """In the upstream tracker's template. Without values, it holds the ops and their types only."""
+    backend, failure = finding.backend, finding.failure
+    sections = [f"# {backend.compiler}: {symptom(finding).removesuffix('.')}"]
+    sections += [f"<!-- For {backend.tracker.url} -->"] * bool(backend.tracker.url)
+    sections.append(f"### {backend.tracker.problem}")
     if with_values:
         detail = re.sub(r"(?<![\w)>])/[^\s\"']+/[^\s\"']+", "<path>", failure.detail)
-        sections += [_code(detail), "The program:", _code(description.listing)]
+        sections += [f"````python\n{description.reproducer}````", "What happens:", _code(detail)]
     else:
-        what = f"A {failure.kind}, on values that are left out. The ops:"
+        what = f"This {_VERBS[failure.kind]}, on values that are left out:"
         sections += [what, _code(description.types or "\n".join(finding.ops))]
-    if opinions := finding.opinions.items():
-        sections.append(
-            "\n".join(f"- {who[0].upper()}{who[1:]}: {says}." for who, says in opinions)
-        )
+    opinions = (f"{who[0].upper()}{who[1:]}: {says}." for who, says in finding.opinions.items())
+    sections.append("\n".join(f"- {line}" for line in (*explanation(finding), *opinions)))
+    if finding.workaround:
+        sections += ["Workaround:", _code(finding.workaround.workaround)]
+    elif finding.reproduces:
+        sections.append("No flag or option that was tried cures it.")
+    if with_values:
+        listing = _code(description.listing)
+        sections.append(f"<details><summary>The program</summary>\n\n{listing}\n\n</details>")
+    target = _condition(backend.framework)
     environment = {
         **description.environment,
         "python": platform.python_version(),
@@ -140,13 +186,9 @@ def _report(finding: Finding, description: Description, with_values: bool) -> st
         "features": " ".join(target.get("features", [])),
     }
     sections += [
-        "## Workaround",
-        _code(str(finding.draft)) if finding.draft else "None was found.",
-        "## Environment",
+        f"### {backend.tracker.environment}",
         _code("\n".join(f"{name}: {value}" for name, value in environment.items() if value)),
     ]
-    if with_values:
-        sections += ["## Reproducer", f"````python\n{description.reproducer}````"]
     return "\n\n".join(sections) + "\n"
 
 

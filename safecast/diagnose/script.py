@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from safecast.diagnose import investigate
+from safecast.diagnose.explain import explain
 from safecast.diagnose.launch import Launch
 from safecast.diagnose.model import Finding
 from safecast.diagnose.session import Session
@@ -26,9 +27,11 @@ class Diagnosis:
     def has_rules(self) -> bool:
         return any(finding.draft for finding in self.findings)
 
-    def run(self) -> None:
+    def run(self, with_releases: bool = False) -> None:
         with self._session.until_stopped():
             self.verdict = self._verdict()
+            for finding in self.findings:
+                explain(finding, with_releases)
         if self._session.stopped_by:
             with self._session.until_stopped():
                 self._wrap_up()

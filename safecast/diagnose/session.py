@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from safecast.diagnose.model import Inconclusive
-from safecast.sandbox import CallFailed, Hung, Sandbox
+from safecast.sandbox import CallFailed, Hung, Sandbox, tail
 
 # Outlives a SIGKILL of the command. At the end of its input, it ends the process group that it was
 # last told of, and removes the folder.
@@ -27,6 +28,7 @@ for group in map(int, sys.stdin.readlines()[-1:]):
             time.sleep(0.2)
 shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
+_OUTPUT_KEPT = 20_000
 
 
 class OutOfTime(Exception):
@@ -87,9 +89,33 @@ class Session(contextlib.ExitStack):
             self.time_left()
             raise
 
-    def answer_for(self, group: int) -> None:
-        """The process group to end should this process be killed; 0 for none."""
-        print(group, file=self._janitor.stdin, flush=True)
+    @contextlib.contextmanager
+    def process(
+        self, command: Sequence[str], env: Mapping[str, str], output: int | None
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        """It and its children end with the block, or with this process should that be killed."""
+        process = subprocess.Popen(
+            command, env=env, stdout=output, stderr=output, start_new_session=True
+        )
+        try:
+            print(process.pid, file=self._janitor.stdin, flush=True)
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            print(0, file=self._janitor.stdin, flush=True)
+            process.wait()
+
+    def run(
+        self, command: Sequence[str], timeout: float, env: Mapping[str, str]
+    ) -> tuple[int | None, str]:
+        """Its exit status, which is None if it outlasts `timeout`, and the end of its output."""
+        with tempfile.TemporaryFile() as file, self.process(command, env, file.fileno()) as process:
+            try:
+                process.wait(min(timeout, self.time_left()))
+            except subprocess.TimeoutExpired:
+                self.time_left()
+            return process.returncode, tail(file, _OUTPUT_KEPT)
 
     @contextlib.contextmanager
     def until_stopped(self) -> Iterator[None]:

@@ -134,7 +134,8 @@ class Verification:
         for gap in assessment.gaps:
             self._leave(key, gap)
         self.calls_judged += 1
-        finding = assessment.finding
+        if finding := assessment.finding:
+            finding.whole = case
         if finding and not self._confirm(key, finding, compiled, call):
             return False
         self._uncounted[key].discard(call)

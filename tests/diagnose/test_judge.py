@@ -137,9 +137,16 @@ def test_nan_must_survive_a_maximum():
         lambda x: (x * 1e3).astype(np.int8),
         lambda x: lax.div(x.astype(int), 0),
         lambda x: lax.reduce(x, 0.0, lax.sub, [0]),
+        lambda x: lax.reduce(x[:, None], 9.0, lax.max, [1]),
         lambda x: jnp.zeros(1).at[jnp.zeros(3, int)].set(x),
     ],
-    ids=["convert out of range", "division by zero", "order-dependent reduction", "racing writes"],
+    ids=[
+        "convert out of range",
+        "division by zero",
+        "order-dependent reduction",
+        "no identity",
+        "racing writes",
+    ],
 )
 def test_what_the_specification_leaves_open_is_not_judged(function):
     (bound,) = judge(function, np.float32([1, 2, 4]))
@@ -203,6 +210,27 @@ def test_a_well_conditioned_result_is_held_to_more_than_its_worst_case():
     assert not judge(softmax, x)[0].rejects(broken).any()
     assert rejects_after_narrowing(softmax, x, broken)
     assert not rejects_after_narrowing(softmax, x, np.float32([0, 1, 0]))
+
+
+def test_narrowing_allows_for_underflow():
+    assert not rejects_after_narrowing(jnp.exp, np.float32([-300, -200]), np.float32([0, 0]))
+
+
+def test_tied_maxima_stay_tied():
+    def shares(x):
+        return jnp.exp((y := x * 0.3) - y.max())
+
+    x = np.float32([1.7e10, 1, 1.7e10])
+    assert rejects_after_narrowing(shares, x, np.float32([np.inf, 0, np.inf]))
+    assert not rejects_after_narrowing(shares, x, np.float32([1, 0, 1]))
+
+
+def test_tied_sums_may_come_apart():
+    def shares(x):
+        return jax.nn.softmax((x / 3).sum(1))
+
+    x = np.float32([[1.7e10, 1.1e10, 1.3e10], [1.3e10, 1.7e10, 1.1e10]])
+    assert not rejects_after_narrowing(shares, x, np.float32([1, 0]))
 
 
 @pytest.mark.parametrize(

@@ -20,21 +20,25 @@ from safecast.diagnose.model import (
     Finding,
     Inconclusive,
     OpSummary,
+    Suspect,
+    Tracker,
 )
 from safecast.frameworks.jax.diagnose import (
     drafts,
     examiner,
     pieces,
+    probes,
     reproducer,
     shrink_data,
+    shrink_mesh,
     shrink_ops,
+    switches,
 )
 from safecast.frameworks.jax.diagnose import opinions as judges
 from safecast.frameworks.jax.diagnose.bench import JUDGE_SECONDS, Bench
 from safecast.frameworks.jax.diagnose.judge import work_of
 from safecast.frameworks.jax.diagnose.literals import (
     Array,
-    as_list,
     numpy_dtype,
     same_bits,
     type_of_array,
@@ -60,9 +64,14 @@ def _is_large(literal: Array) -> bool:
 class JaxBackend(Backend[Block]):
     framework = "jax"
     compiler = "XLA:CPU"
-    shrink_passes = (shrink_ops.shrink_ops,)
+    tracker = Tracker(
+        "https://github.com/jax-ml/jax/issues",
+        environment="System info (python version, jaxlib version, accelerator, etc.)",
+    )
+    shrink_passes = (shrink_mesh.leave_the_mesh, shrink_ops.shrink_ops)
     data_passes = (
         shrink_data.make_up_values,
+        shrink_mesh.shrink_mesh,
         shrink_data.shrink_shapes,
         shrink_ops.shrink_ops,
         shrink_data.make_up_values,
@@ -150,12 +159,32 @@ class JaxBackend(Backend[Block]):
         return list(self.bench.with_program("matching", case.program, rules, timeout=JUDGE_SECONDS))
 
     def drafts(self, case: BlockCase) -> Iterator[Sequence[Draft]]:
-        text = self.bench.call("pretty", case.program.text())
-        probe = {"program": text, "inputs": list(map(as_list, case.inputs)), "expect": []}
-        return drafts.ladders(self.bench, case.program, probe)
+        if probes.fits(self.bench, case.program):
+            yield from drafts.ladders(self.bench, case.program, probes.unfinished(self.bench, case))
 
     def finished_probe(self, draft: Draft, case: BlockCase) -> Mapping[str, Any]:
-        return {**draft.probe, "expect": list(map(as_list, self.bench.run(case)))}
+        return probes.finished(self.bench, case, draft.probe)
+
+    def suspects(self, case: BlockCase, failure: Failure) -> Iterator[Suspect]:
+        return switches.suspects(self.bench, case)
+
+    def fires_on_healthy(self, rule: Rule) -> Mapping[str, bool]:
+        try:
+            return dict(self.bench.call("fires_on_healthy", rule))
+        except CallFailed as failure:
+            raise Inconclusive(str(failure)) from None
+
+    def seconds(self, case: BlockCase) -> float | None:
+        case = pieces.replayable(self.bench, case)
+        try:
+            return float(
+                self.bench.with_program("seconds", case.program, case.inputs, timeout=JUDGE_SECONDS)
+            )
+        except CallFailed:
+            return None
+
+    def requirements(self, release: str) -> Sequence[str]:
+        return [f"jax=={release}", f"jaxlib=={release}"]
 
     def describe(self, case: BlockCase, failure: Failure, symptom: str) -> Description:
         description = reproducer.describe(self.bench, case, failure, symptom)

@@ -49,7 +49,7 @@ _UNOPTIMISED = (
     ("xla_disable_hlo_passes", "algsimp,fusion"),
 )
 _COMPILER = "safecast.frameworks.jax.diagnose.compiler"
-_DEVICE_FLAG = "--xla_force_host_platform_device_count"
+DEVICE_FLAG = "--xla_force_host_platform_device_count"
 _SELF_CONTAINED = tagged("alone")
 _PURE_CALLS = ("lapack_", "mhlo.", "ducc_", "dynamic_ducc_", "blas_", "ApproxTopK")
 _accepted: dict[tuple[str, Any], bool] = {}
@@ -142,8 +142,8 @@ class Bench:
     ) -> Any:
         """Calls a function of `compiler` by name, as this process does not import jax."""
         flags = self.flags
-        if devices > max(map(int, re.findall(rf"{_DEVICE_FLAG}=(\d+)", flags)), default=1):
-            flags += f" {_DEVICE_FLAG}={max(devices, 4)}"
+        if devices > max(map(int, re.findall(rf"{DEVICE_FLAG}=(\d+)", flags)), default=1):
+            flags += f" {DEVICE_FLAG}={max(devices, 4)}"
         target, env = f"{_COMPILER}:{function}", {"XLA_FLAGS": flags.strip()}
         return self.session.call(target, *args, timeout=timeout, env=env, preload=_COMPILER)
 
@@ -261,11 +261,13 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder:
             with contextlib.suppress(CallFailed):
                 self.with_program("passes_that_act", program, folder, timeout=self.compile_seconds)
-            names = " ".join(sorted(path.name for path in Path(folder).iterdir()))
-        passes = (
-            re.findall(r"\.after_([\w-]+)", names)
-            + re.findall(r"\.before_([\w-]+)\.txt", names)[-2:]
-        )
+            dumps = sorted(Path(folder).glob("*.after_*.txt"))
+            texts = [path.read_text(errors="replace") for path in dumps]
+        # Some releases dump after every pass, whether or not it has changed anything.
+        steps = zip(dumps, texts, ["", *texts], strict=False)
+        changing = " ".join(path.name for path, after, before in steps if after != before)
+        last = " ".join(path.name for path in dumps[-2:])
+        passes = re.findall(r"\.after_([\w-]+)", changing) + re.findall(r"\.before_([\w-]+)", last)
         return [
             name
             for name in dict.fromkeys(passes)

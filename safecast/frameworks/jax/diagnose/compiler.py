@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,27 +17,23 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from safecast._errors import SafecastError
+from safecast.frameworks.jax.diagnose import corpus
 from safecast.frameworks.jax.diagnose.bench import Build
 from safecast.frameworks.jax.diagnose.literals import Array, format_dense, parse_dense
+from safecast.frameworks.jax.diagnose.program import Block
 from safecast.frameworks.jax.diagnose.reader import read
 from safecast.frameworks.jax.diagnose.sharding import AXIS_NAMES
 from safecast.frameworks.jax.ir.graph import Graph
 from safecast.frameworks.jax.ir.ops import body_ops
-from safecast.frameworks.jax.probe import as_function, signature
+from safecast.frameworks.jax.probe import MOST_DEVICES, as_function, run_probe, signature
+from safecast.guard.settings import Settings
 from safecast.probing import guard_with
-from safecast.table import Rule
+from safecast.table import Rule, TensorType
 from safecast.table.match import Matcher
 
-__all__ = [
-    "accepts",
-    "build",
-    "execute",
-    "interpret",
-    "matching",
-    "passes_that_act",
-    "pretty",
-    "read",
-]
+__all__ = ["read"]
+
+_TIMING_SECONDS, _LEAST_TIMINGS = 0.2, 5
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_enable_compilation_cache", False)
@@ -46,24 +43,33 @@ jax.config.update("jax_platforms", "cpu")
 _guard_with = functools.lru_cache(maxsize=1)(guard_with)
 
 
+def _placing(build: Build, types: Sequence[TensorType]) -> dict[str, Any]:
+    if not build.mesh:
+        return {}
+    devices = np.reshape(jax.devices()[: math.prod(build.mesh)], build.mesh)
+    mesh = Mesh(devices, tuple(AXIS_NAMES[: len(build.mesh)]))
+    placing: dict[str, Any] = {
+        "in_shardings": tuple(
+            NamedSharding(mesh, PartitionSpec(*(split.fitted(tensor.shape).names if split else ())))
+            for split, tensor in zip(build.splits, types, strict=True)
+        )
+    }
+    if not any(build.splits):  # else JAX would not know of the devices
+        placing["out_shardings"] = NamedSharding(mesh, PartitionSpec())
+    return placing
+
+
+def _shapes(types: Sequence[TensorType]) -> list[Any]:
+    return [jax.ShapeDtypeStruct(t.shape, jax.numpy.dtype(t.dtype)) for t in types]
+
+
 @functools.lru_cache(maxsize=64)
 def _compiled(build: Build) -> Any:
     _guard_with(build.settings)
     types = signature(build.text)[0]
-    shapes = [jax.ShapeDtypeStruct(t.shape, jax.numpy.dtype(t.dtype)) for t in types]
     if "lapack_" in build.text:  # JAX loads LAPACK when it lowers a call of its own
         jax.jit(jax.numpy.linalg.cholesky).lower(np.eye(2))
-    placing: dict[str, Any] = {}
-    if build.mesh:
-        devices = np.reshape(jax.devices()[: math.prod(build.mesh)], build.mesh)
-        mesh = Mesh(devices, tuple(AXIS_NAMES[: len(build.mesh)]))
-        placing["in_shardings"] = tuple(
-            NamedSharding(mesh, PartitionSpec(*(split.fitted(tensor.shape).names if split else ())))
-            for split, tensor in zip(build.splits, types, strict=True)
-        )
-        if not any(build.splits):  # else JAX would not know of the devices
-            placing["out_shardings"] = NamedSharding(mesh, PartitionSpec())
-    lowered = jax.jit(as_function(build.text), **placing).lower(*shapes)
+    lowered = jax.jit(as_function(build.text), **_placing(build, types)).lower(*_shapes(types))
     return lowered.compile(dict(build.options) or None)
 
 
@@ -102,12 +108,59 @@ def pretty(text: str) -> str:
         return "\n".join(str(op).strip() for op in body_ops(module.operation.regions[0]))
 
 
+def read_source(source: str, types: Sequence[TensorType]) -> Block:
+    """What the function `f` of a reproducer lowers to."""
+    exec(source, scope := dict[str, Any]())
+    return read(jax.jit(scope["f"], keep_unused=True).lower(*_shapes(types)).as_text(), None)
+
+
+def _matching(module: Any, devices: int, rules: Sequence[Rule]) -> list[str]:
+    module.operation.attributes["mhlo.num_partitions"] = ir.Attribute.parse(f"{devices} : i32")
+    return list(dict.fromkeys(rule.id for _, rule in Matcher(rules).find(Graph(module))))
+
+
 def matching(build: Build, rules: Sequence[Rule]) -> list[str]:
     with mlir.make_ir_context():
-        module = ir.Module.parse(build.text)
-        count = ir.Attribute.parse(f"{math.prod(build.mesh)} : i32")
-        module.operation.attributes["mhlo.num_partitions"] = count
-        return list(dict.fromkeys(rule.id for _, rule in Matcher(rules).find(Graph(module))))
+        return _matching(ir.Module.parse(build.text), math.prod(build.mesh), rules)
+
+
+def fires_on_healthy(rule: Rule) -> dict[str, bool]:
+    fires = {}
+    for name, module, devices in corpus.programs():
+        with module.context:
+            fires[name] = bool(_matching(module, devices, [rule]))
+    return fires
+
+
+def seconds(build: Build, inputs: Sequence[Array]) -> float:
+    """The least of several calls, on inputs that are in place."""
+    compiled, types = _compiled(build), signature(build.text)[0]
+    placed = jax.device_put(tuple(inputs), _placing(build, types).get("in_shardings"))
+    times: list[float] = []
+    while len(times) < _LEAST_TIMINGS or sum(times) < _TIMING_SECONDS:
+        started = time.perf_counter()
+        jax.block_until_ready(compiled(*placed))
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def split_results(build: Build) -> list[int]:
+    """For each result, the first axis that the compiler chose to split, or -1."""
+    axes = []
+    pairs = zip(_compiled(build).output_shardings, signature(build.text)[1], strict=True)
+    for sharding, (_, shape) in pairs:
+        is_split = np.not_equal(sharding.shard_shape(shape), shape)
+        axes.append(int(is_split.argmax()) if is_split.any() else -1)
+    return axes
+
+
+def most_probe_devices() -> int:
+    return MOST_DEVICES
+
+
+def shows_fault(probe: Mapping[str, Any]) -> bool:
+    _guard_with(Settings(disable_all=True))
+    return run_probe(probe) is not None
 
 
 def passes_that_act(build: Build, folder: str) -> None:

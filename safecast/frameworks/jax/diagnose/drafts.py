@@ -2,47 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from safecast.diagnose.model import Draft
+from safecast.frameworks.jax.diagnose import switches
 from safecast.frameworks.jax.diagnose.bench import Bench
 from safecast.frameworks.jax.diagnose.program import Block, Op, Value
-from safecast.frameworks.jax.ir.dtypes import bits
+from safecast.frameworks.jax.ir.dtypes import bits, is_float
 from safecast.frameworks.jax.vocabulary import CONTROL_FLOW, ELEMENTWISE, MOVEMENT, VOCABULARY
 
 Keys = dict[str, Any]
 
-# Each turns off one of XLA:CPU's libraries, code generators or shortcuts. A release knows a few.
-_SWITCHES: Sequence[tuple[str, Any]] = (
-    ("xla_cpu_experimental_ynn_fusion_type", ""),
-    ("xla_cpu_experimental_xnn_fusion_type", ""),
-    ("xla_cpu_use_xnnpack", False),
-    ("xla_cpu_use_onednn", False),
-    ("xla_cpu_enable_fast_min_max", False),
-    ("xla_allow_excess_precision", False),
-    ("xla_cpu_copy_insertion_use_region_analysis", True),
-    ("xla_cpu_use_fusion_emitters", False),
-)
-_LAST_RESORTS: Sequence[tuple[str, Any]] = (
-    ("xla_cpu_use_thunk_runtime", False),
-    ("xla_cpu_multi_thread_eigen", False),
-    ("xla_llvm_disable_expensive_passes", True),
-    ("xla_backend_optimization_level", 1),
-    ("xla_backend_optimization_level", 0),
-)
 # What an attribute holds in an everyday op. Anything else is likely to be part of the fault.
 _USUAL = {
     **dict.fromkeys(("edge_padding_high", "edge_padding_low", "interior_padding", "padding"), 0),
     **dict.fromkeys(("base_dilations", "lhs_dilation", "rhs_dilation", "window_dilations"), 1),
 }
+_FEEDABLE = VOCABULARY.ops.keys() - set(CONTROL_FLOW)
 _EVERYDAY_DTYPES = {"bool", "int32", "int64", "float32", "float64"}
 _NOTABLE_SIZE, _NOTABLE_RANK, _NOTABLE_OPERANDS, _DEEPEST = 256, 5, 8, 5
 
 GENERIC_REMEDIES = (
     "convert-through-float32", "widen", "operand-barrier", "result-barrier", "operand-fence",
-    "disguise-operands", "disguise-reducer", "isolate", "compile-options", "disable-passes",
+    "round-result", "disguise-operands", "disguise-reducer", "isolate", "compile-options",
+    "disable-passes",
 )  # fmt: skip
 BREADTHS = ("chain", "chain of any size", "chain through other ops", "op", "any such op")
 
@@ -51,15 +36,20 @@ class _Candidate(NamedTuple):
     remedy: Mapping[str, Any]
     anchors: tuple[Op, ...]
     """The ops that the rule is to match."""
+    is_plain: bool = False
 
 
 def ladders(bench: Bench, program: Block, probe: Mapping[str, Any]) -> Iterator[list[Draft]]:
-    for remedy, anchors in _candidates(bench, program):
+    for remedy, anchors, is_plain in _candidates(bench, program):
         matches = [_patterns(program, anchors, breadth) for breadth in BREADTHS]
         for pattern in (pattern for match in matches for pattern in match):
-            if needs := VOCABULARY.remedies[remedy["name"]].preconditions:
+            needs: Keys = dict(VOCABULARY.remedies[remedy["name"]].preconditions)
+            if program.mesh:  # shrinking has tried it on one device
+                needs["partitioned"] = True
+            if needs:
                 pattern["attrs"] = {**pattern.get("attrs", {}), **needs}
-        yield [Draft(remedy, m, probe) for n, m in enumerate(matches) if m not in matches[:n]]
+        distinct = (match for n, match in enumerate(matches) if match not in matches[:n])
+        yield [Draft(remedy, match, probe, is_plain) for match in distinct]
 
 
 def _candidates(bench: Bench, program: Block) -> Iterator[_Candidate]:
@@ -77,6 +67,7 @@ def _candidates(bench: Bench, program: Block) -> Iterator[_Candidate]:
             yield _Candidate({"name": "widen"}, (op,))
     if len(narrow) > 1:
         yield _Candidate({"name": "widen"}, tuple(narrow))
+    yield from (_Candidate({"name": "round-result"}, (op,)) for op in ops if _may_be_fused(op, ops))
     yield from _on_operands("operand-barrier", ops)
     yield from (_Candidate({"name": "result-barrier"}, (op,)) for op in ops)
     reductions = (op for op in ops if op.name in VOCABULARY.remedies["disguise-reducer"].ops)
@@ -85,10 +76,10 @@ def _candidates(bench: Bench, program: Block) -> Iterator[_Candidate]:
     yield from _on_operands("disguise-operands", ops)
     yield from (_Candidate({"name": "isolate"}, (op,)) for op in ops)
     root = _most_telling(ops)
-    yield from _options(bench, _SWITCHES, root)
-    for name in sorted(bench.passes_that_act(program), key=_only_tidies):
+    yield from _options(bench, switches.SWITCHES, root)
+    for name in switches.acting_passes(bench, program):
         yield _Candidate({"name": "disable-passes", "passes": [name]}, (root,))
-    yield from _options(bench, _LAST_RESORTS, root)
+    yield from _options(bench, switches.LAST_RESORTS, root)
     # No flag helps where an op's own lowering is wrong, but another way to write the op may.
     for name, spec in VOCABULARY.remedies.items():
         if name not in GENERIC_REMEDIES and not spec.required:
@@ -97,11 +88,14 @@ def _candidates(bench: Bench, program: Block) -> Iterator[_Candidate]:
                 for op in ops
                 if op.name in (spec.ops or VOCABULARY.ops)
             )
+    for options in switches.plain_compiles(bench):
+        yield _Candidate({"name": "compile-options", "options": options}, (root,), is_plain=True)
 
 
-def _only_tidies(pass_name: str) -> bool:
-    """With such a pass off, what it leaves behind may hide a later pass's fault, by luck."""
-    return any(word in pass_name for word in ("cse", "dce", "flatten", "inlin", "tuple"))
+def _may_be_fused(op: Op, ops: Sequence[Op]) -> bool:
+    """A product that a later addition may take unrounded."""
+    is_product = op.name in ("divide", "multiply", "square") and is_float(op.results[0].type.dtype)
+    return is_product and any(other.name in ("add", "subtract") for other in ops)
 
 
 def _most_telling(ops: Sequence[Op]) -> Op:
@@ -125,7 +119,7 @@ def _on_operands(name: str, ops: Sequence[Op]) -> Iterator[_Candidate]:
             yield _Candidate({"name": name}, (op,))
 
 
-def _options(bench: Bench, options: Sequence[tuple[str, Any]], root: Op) -> Iterator[_Candidate]:
+def _options(bench: Bench, options: Iterable[switches.Option], root: Op) -> Iterator[_Candidate]:
     for option in options:
         if bench.accepts(option):
             yield _Candidate({"name": "compile-options", "options": dict([option])}, (root,))
@@ -138,6 +132,8 @@ def _is_narrow(op: Op) -> bool:
 def _patterns(program: Block, anchors: Sequence[Op], breadth: str) -> list[Keys]:
     describer = _Describer(program.producers(), BREADTHS.index(breadth))
     found = [describer.op(op, op.results[0], 1) for op in anchors]
+    if len(anchors) == 1 and describer.is_narrower_than("op"):
+        found[0].update(describer.use(anchors[0], program))
     if breadth != BREADTHS[-1]:
         for op, pattern in zip(anchors, found, strict=True):
             if outer := _enclosing(program, op):
@@ -155,12 +151,12 @@ class _Describer:
     producers: Mapping[Value, Op]
     breadth: int
 
-    def _is_narrower_than(self, breadth: str) -> bool:
+    def is_narrower_than(self, breadth: str) -> bool:
         return self.breadth < BREADTHS.index(breadth)
 
     def op(self, op: Op, result: Value, depth: int) -> Keys:
         pattern = {"op": op.name, **self._type(result)}
-        if self._is_narrower_than("any such op"):
+        if self.is_narrower_than("any such op"):
             if attrs := _notable_attrs(op):
                 pattern["attrs"] = attrs
             operands = [self._operand(value, depth + 1) for value in op.operands[:4]]
@@ -171,13 +167,28 @@ class _Describer:
                 pattern["operands"] = operands
         return pattern
 
+    def use(self, op: Op, program: Block) -> Keys:
+        """The last op that takes its result, without which the rule would fire far more widely."""
+        users = (
+            other for other in reversed(list(program.walk())) if op.results[0] in other.operands
+        )
+        user = next((u for u in users if u.name in _FEEDABLE), None)
+        if user is None:
+            return {}
+        # What made the op is in the rule already.
+        others = {value: maker for value, maker in self.producers.items() if maker is not op}
+        pattern = replace(self, producers=others).op(user, user.results[0], 2)
+        if not self.is_narrower_than("chain through other ops"):
+            pattern["through"] = ["elementwise", "movement"]
+        return {"feeds": pattern}
+
     def _operand(self, value: Value, depth: int) -> Keys:
         op = self.producers.get(value)
         is_opaque = op is None or op.name in CONTROL_FLOW or op.name not in VOCABULARY.ops
-        if op is None or is_opaque or depth > _DEEPEST or not self._is_narrower_than("op"):
+        if op is None or is_opaque or depth > _DEEPEST or not self.is_narrower_than("op"):
             return self._type(value)
         pattern = self.op(op, value, depth)
-        if not self._is_narrower_than("chain through other ops"):
+        if not self.is_narrower_than("chain through other ops"):
             pattern["through"] = ["elementwise", "movement"]
         elif op.name == "constant" and value.type.shape:
             pattern = {"op": "constant", "through": ["reshaping", "convert"]}
@@ -185,7 +196,7 @@ class _Describer:
 
     def _type(self, value: Value) -> Keys:
         pattern: Keys = {"dtype": value.type.dtype}
-        if self._is_narrower_than("chain of any size"):
+        if self.is_narrower_than("chain of any size"):
             if value.type.size >= _NOTABLE_SIZE:  # shrinking could not get below it
                 pattern["size"] = f">={1 << value.type.size.bit_length() - 1}"
             if len(value.type.shape) >= _NOTABLE_RANK:

@@ -17,6 +17,15 @@ from safecast.frameworks.jax.vocabulary import CONTROL_FLOW
 from safecast.table import TensorType
 
 CONSTRAINT = "sharding_constraint"
+# Of their dimension numbers, in the order that lax takes them.
+GATHER_FIELDS = (
+    "offset_dims", "collapsed_slice_dims", "start_index_map", "operand_batching_dims",
+    "start_indices_batching_dims",
+)  # fmt: skip
+SCATTER_FIELDS = (
+    "update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims",
+    "input_batching_dims", "scatter_indices_batching_dims",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,102 +2,197 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib import metadata
-from string import Template
+from typing import Any
 
-from safecast.diagnose.model import Description, Failure
-from safecast.frameworks.jax.diagnose.bench import Bench
-from safecast.frameworks.jax.diagnose.literals import as_list
-from safecast.frameworks.jax.diagnose.program import BlockCase
-from safecast.frameworks.jax.ir.dtypes import mlir_text
-
-_REPRODUCER = Template('''\
-"""$symptom
-
-Seen on jaxlib $release. Needs only jax and numpy. Exits with 0 if the compiler is right.
-"""
-
-import faulthandler
-import os
-from math import inf, nan  # noqa: F401
-
-os.environ.setdefault("XLA_FLAGS", $flags)
-
-import jax
-import jax.extend.core
-import jax.numpy as jnp
 import numpy as np
+
+from safecast.diagnose.model import Description, Failure, Inconclusive
+from safecast.diagnose.shrink import FEW_OPS
+from safecast.diagnose.standalone import run_script
+from safecast.frameworks.jax.diagnose.bench import DEVICE_FLAG, Bench, compare
+from safecast.frameworks.jax.diagnose.judge import Bounded, rejected
+from safecast.frameworks.jax.diagnose.literals import Array, type_of_array
+from safecast.frameworks.jax.diagnose.program import Block, BlockCase
+from safecast.frameworks.jax.diagnose.sharding import AXIS_NAMES
+from safecast.frameworks.jax.diagnose.source import (
+    STYLES,
+    FunctionWriter,
+    array_source,
+    numbers_source,
+    split_source,
+)
+from safecast.frameworks.jax.ir.dtypes import mlir_text
+from safecast.sandbox import CallFailed
+
+_IMPORTS = {
+    "jnp.": "import jax.numpy as jnp",
+    "np.": "import numpy as np",
+    "lax.": "from jax import lax",
+}
+_WIDE = {"int64", "uint64", "float64", "complex128"}
+_MOST_SHOWN, _HANG_SECONDS = 8, 30
+_PASTED = """\
+import jax.extend.core
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
-PROGRAM = $program
-OPTIONS = $options
-# Each list is repeated until it fills its tensor.
-INPUTS = [  # dtype, shape, values
-$inputs]
-RESULTS = [  # dtype, shape, the right values, how far rounding may move them
-$results]
+PROGRAM = {program}
 
-
-def lower(context, *operands):
+def lower(context, *operands):  # no lax call gives just these ops
     module = ir.Module.parse(PROGRAM.replace("@main", "private @faulty"))
-    for function in module.body.operations:
-        function.operation.clone(ir.InsertionPoint(context.module_context.module.body))
-    results = module.body.operations[0].type.results
-    return func.CallOp(results, "faulty", list(operands)).results
+    for op in module.body.operations:
+        op.operation.clone(ir.InsertionPoint(context.module_context.module.body))
+    return func.CallOp(ir.SymbolTable(module.operation)["faulty"].type.results, "faulty", list(operands)).results
 
-
-jax.config.update("jax_enable_x64", True)
-jax.config.update("jax_platforms", "cpu")
 program = jax.extend.core.Primitive("program")
 program.multiple_results = True
-program.def_abstract_eval(lambda *_: [jax.core.ShapedArray(r[1], jnp.dtype(r[0])) for r in RESULTS])
+program.def_abstract_eval(lambda *_: [jax.core.ShapedArray(s, np.dtype(t)) for t, s in {types}])
 mlir.register_lowering(program, lower)
+f = lambda *xs: program.bind(*xs){unpack}"""  # noqa: E501
 
-inputs = [np.resize(np.array(values, jnp.dtype(dtype)), shape) for dtype, shape, values in INPUTS]
-faulthandler.dump_traceback_later($patience, exit=True)
-compiled = jax.jit(lambda *xs: program.bind(*xs)).lower(*inputs).compile(OPTIONS or None)
-for got, (dtype, shape, values, allowed) in zip(compiled(*inputs), RESULTS):
-    wide = complex if "complex" in dtype else float if "float" in dtype else jnp.dtype(dtype)
-    got, want = np.asarray(got).astype(wide), np.resize(np.array(values, wide), shape)
-    allowed = np.resize(allowed, shape)
-    right = (got == want) | ((got != got) & (want != want)) | (allowed == inf)
-    if wide in (complex, float):
-        with np.errstate(invalid="ignore"):
-            right |= abs(got - want) <= allowed
-    if not right.all():
-        raise SystemExit(f"wrong: got {got[~right][:8]} where {want[~right][:8]} is right")
-print("right")
-''')
+Function = tuple[list[str], list[str]]
+"""The lines that define `f`, and the names of its arguments."""
 
 
 def describe(bench: Bench, case: BlockCase, failure: Failure, symptom: str) -> Description:
     text = bench.call("pretty", case.program.text())
     # Paths are the user's own.
-    flags = " ".join(f for f in bench.flags.split() if os.sep not in f and "dump" not in f)
+    kept = (f for f in bench.flags.split() if os.sep not in f and "dump" not in f)
+    flags = " ".join(flag for flag in kept if not flag.startswith(DEVICE_FLAG))
     options = {n: v for n, v in bench.options if os.sep not in str(v) and "dump" not in n}
-    inputs = [(x.dtype.name, x.shape, as_list(x)) for x in case.inputs]
-    results = [
-        (*result.type, as_list(bound.value), as_list(bound.slack))
-        for result, bound in zip(case.program.results, bench.judge(case).expected, strict=True)
-    ]
-    script = _REPRODUCER.substitute(
-        symptom=symptom,
-        release=metadata.version("jaxlib"),
-        flags=repr(flags),
-        options=repr(options),
-        program=repr(text) if '"""' in text or "\\" in text else f'"""\n{text}\n"""',
-        inputs="".join(f"    {row!r},\n" for row in inputs),
-        results="".join(f"    {row!r},\n" for row in results),
-        patience=30 if failure.kind == "hang" else 600,
-    )
+    check = _check(bench, case) if failure.kind == "wrong result" else None
+
+    def script(function: Function, own_flags: str) -> str:
+        lines = _script(case, function, failure, check, own_flags, options)
+        return "\n".join([f'"""{symptom}"""', *lines, ""])
+
+    clean = {"XLA_FLAGS": ""}
+    plain = (script(f, own) for f in _in_python(bench, case) for own in dict.fromkeys(("", flags)))
+    failing = (s for s in plain if run_script(bench.session, s, clean).shows(failure))
+    reproducer = next(failing, None) or script(_pasted(case.program, text), flags)
     types = (
         f"{op.name}({', '.join(mlir_text(v.type) for v in op.operands)})"
         f" -> {mlir_text(op.results[0].type)}"
         for op in case.program.walk()
     )
-    versions = {name: metadata.version(name) for name in ("jax", "jaxlib", "numpy")}
-    environment = {**versions, "XLA_FLAGS": flags, "compile options": options}
-    return Description(text, script, environment, "\n".join(types))
+    environment = {
+        **{name: metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
+        "devices": f"{math.prod(case.program.mesh)} cpu",
+        "XLA_FLAGS": flags,
+        "compile options": options,
+    }
+    return Description(text, reproducer, environment, "\n".join(types), variables=clean)
+
+
+def _in_python(bench: Bench, case: BlockCase) -> Iterator[Function]:
+    """Only functions that, lowered again, the judge finds to mean the same."""
+    if case.program.op_count() > FEW_OPS or bench.session.stopped_by:
+        return
+    seen = []
+    for style in STYLES:
+        with contextlib.suppress(NotImplementedError, CallFailed, Inconclusive):
+            if (function := FunctionWriter(style).function(case.program)) not in seen:
+                seen.append(function)
+                lines, _ = FunctionWriter(style).function(case.program.on_one_device())
+                types = list(map(type_of_array, case.inputs))
+                again = bench.call("read_source", "\n".join([*_imports(lines), *lines]), types)
+                if [v.type for v in again.results] == [v.type for v in case.program.results]:
+                    values = bench.judge(replace(case, program=again)).stored(again)
+                    if not compare(bench.judge(case).expected, values):
+                        yield function
+
+
+def _imports(lines: Sequence[str]) -> list[str]:
+    used = {"np.", *re.findall(r"\b(?:jnp|lax)\.", "\n".join(lines))}
+    return ["import jax", *(line for name, line in _IMPORTS.items() if name in used)]
+
+
+def _pasted(program: Block, text: str) -> Function:
+    lines = _PASTED.format(
+        program=repr(text) if '"""' in text or "\\" in text else f'"""\n{text}\n"""',
+        types=[tuple(value.type) for value in program.results],
+        unpack="[0]" * (len(program.results) == 1),
+    )
+    return [lines], [f"x{n}" for n in range(len(program.params))]
+
+
+def _check(bench: Bench, case: BlockCase) -> tuple[str, str, str] | None:
+    """What to take of `f`'s value, what that should be, and the comparison."""
+    trial = bench.trial(case)
+    if not (trial.failure and trial.outputs):
+        return None
+    position = trial.failure.wrong[0]
+    bound, got = trial.expected[position], trial.outputs[position]
+    result = f"{{}}[{position}]" if len(trial.outputs) > 1 else "{}"
+    if got.shape != bound.value.shape:
+        return f"np.asarray({result}).shape", str(bound.value.shape), "got == want"
+    wide = {"c": "complex", "f": "float", "b": "bool"}.get(bound.value.dtype.kind, "object")
+    taken = f"np.asarray({result}).astype({wide})"
+    places = rejected(bound, got)
+    slack = float(bound.slack.max())
+    if got.size > _MOST_SHOWN or not Bounded(bound.value, np.asarray(slack)).rejects(got).any():
+        index = tuple(map(int, np.unravel_index(places[0], got.shape)))
+        bound = bound.moved(lambda a: a[index])
+        taken, slack = f"{taken}[{', '.join(map(str, index)) or '()'}]", float(bound.slack)
+    if wide in ("bool", "object"):
+        return taken, str(bound.value.tolist()), "np.array_equal(got, want)"
+    # Written with two digits, so rounded up first.
+    comparison = (
+        f"np.allclose(got, want, rtol=0, atol={min(slack * 1.05, 1e300):.2g}, equal_nan=True)"
+    )
+    return taken, _floats(bound.value), comparison
+
+
+def _floats(values: Array) -> str:
+    if values.ndim:
+        return f"[{', '.join(map(_floats, values))}]"
+    return numbers_source(str(complex(values)) if values.dtype.kind == "c" else float(values))
+
+
+def _script(
+    case: BlockCase,
+    function: Function,
+    failure: Failure,
+    check: Sequence[str] | None,
+    flags: str,
+    options: Mapping[str, Any],
+) -> Iterator[str]:
+    (definition, names), program = function, case.program
+    if flags:
+        yield "import os"
+        yield f'os.environ["XLA_FLAGS"] = {flags + " "!r} + os.environ.get("XLA_FLAGS", "")'
+    if failure.kind == "hang":
+        yield f"import faulthandler; faulthandler.dump_traceback_later({_HANG_SECONDS}, exit=True)"
+    yield from (*_imports(definition), "", 'jax.config.update("jax_platforms", "cpu")')
+    values = (*program.params, *(value for op in program.walk(True) for value in op.results))
+    if any(value.type.dtype in _WIDE for value in values):
+        yield 'jax.config.update("jax_enable_x64", True)'
+    arguments, placing = ", ".join(names), ""
+    if mesh := program.mesh:
+        axes = list(AXIS_NAMES[: len(mesh)])
+        yield f'jax.config.update("jax_num_cpu_devices", {math.prod(mesh)})'
+        yield f"mesh = jax.sharding.Mesh(np.reshape(jax.devices(), {mesh}), {axes})"
+        yield "on = lambda *axes: jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes))"
+        splits = (p.split and p.split.fitted(p.type.shape) for p in program.params)
+        placing = f", in_shardings=[{', '.join(map(split_source, splits))}]"
+    yield from ("", *definition, "")
+    if names:
+        inputs = list(map(array_source, case.inputs))
+        together = f"{arguments} = {', '.join(inputs)}"
+        yield from [together] if len(together) <= 100 else map("{} = {}".format, names, inputs)
+    compiled = f"jax.jit(f{placing})" + f".lower({arguments}).compile({options})" * bool(options)
+    if check:
+        taken, want, comparison = check
+        yield f"got, want = {taken.format(f'{compiled}({arguments})')}, {want}"
+        yield f'assert {comparison}, f"wrong: got {{got}} where {{want}} is right"'
+    else:
+        yield f"jax.block_until_ready({compiled}({arguments}))"
+    yield 'print("right")'

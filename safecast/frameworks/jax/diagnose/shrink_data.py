@@ -74,6 +74,8 @@ def _patterns(dtype: str) -> list[Array]:
             [float(info.tiny)],
             [-float(info.tiny)],
             [-(2.0**-20), 2.0**-20],  # no subnormals, yet too small for a narrower format
+            [0.3],
+            [float(f"{1.7 / float(info.eps) ** 1.4:.3g}"), 1, 2],  # its products round by over 1
         ]
         if dtype.startswith("complex"):
             lists += [[3 + 4j], [1 + 2j, -2 + 1j, -1 - 3j]]

@@ -233,6 +233,12 @@ def _bypasses(program: Block) -> Iterator[Block]:
                     yield program.spliced(op, [constant(result, filled, op.line)], [result])
 
 
+def _initial_values(op: Op) -> Sequence[Value]:
+    if op.name in ("reduce", "reduce_window"):
+        return op.operands[len(op.results) :]
+    return op.operands[2:] if op.name == "select_and_scatter" else ()
+
+
 def _fold_constants(shrinker: Shrinker) -> bool:
     """Makes each constant expression an input, or else a single constant."""
     before = shrinker.case
@@ -242,7 +248,10 @@ def _fold_constants(shrinker: Shrinker) -> bool:
             continue
         values = Bench.of(shrinker.backend).values(case)
         rest = [other for other in case.program.ops if other is not op]
-        if not shrinker.attempt(case_of(rest, case.program.results, values)) and op.operands:
+        # Made-up numbers for a reduction's identity would give a program of another meaning.
+        is_free = not any(result in _initial_values(other) for other in rest)
+        is_input = is_free and shrinker.attempt(case_of(rest, case.program.results, values))
+        if not is_input and op.operands:
             folded = constant(result, values[result], op.line)
             any(map(shrinker.attempt, _cases(case, [case.program.spliced(op, [folded], [result])])))
     return shrinker.case is not before

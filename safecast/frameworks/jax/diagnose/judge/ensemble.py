@@ -22,8 +22,20 @@ from safecast.frameworks.jax.vocabulary import ACCUMULATING
 
 _GAIN, _MARGIN = 8, 16
 _LEAST_SHARE, _LEAST_ULPS = 0.01, 32
+_NEGLIGIBLE = 1e-30
+"""A difference that underflow may make."""
 # Seed and direction. Of two opposite runs, one moves toward any edge that a decision is near.
 _RUNS = ((0, 0), (1, 1), (1, -1), (2, 1), (2, -1))
+
+
+def _noise(labels: Array, random: np.random.Generator) -> Array:
+    """Between -1 and 1, and the same wherever the labels are."""
+    mixed = np.array(labels, np.float64).view(np.uint64)
+    for offset, factor in random.integers(2**64, size=(2, 2), dtype=np.uint64):
+        mixed += offset
+        mixed ^= mixed >> np.uint64(32)
+        mixed *= factor | np.uint64(1)
+    return np.asarray(mixed.view(np.int64) / 2.0**63)
 
 
 def _rounding(seed: int, direction: int) -> Rounding:
@@ -36,11 +48,14 @@ def _rounding(seed: int, direction: int) -> Rounding:
         value, is_open = result.widened().value, result.radius == np.inf
         if direction:
             random = np.random.default_rng([seed, number])
-            noise: Array = np.asarray(random.uniform(-1, 1, value.shape))
+            # Equal sums may have been added up in different orders. Other ties stay ties.
+            is_sum = op.name in ACCUMULATING
+            labels = np.arange(value.size).reshape(value.shape) if is_sum else value
+            noise = _noise(labels.real, random)
             if value.dtype.kind == "c":
-                noise = noise + 1j * random.uniform(-1, 1, value.shape)
+                noise = noise + 1j * _noise(labels if is_sum else labels.imag, random)
             # A sum's bound is far above its real error as it is.
-            gain = direction * (1 if op.name in ACCUMULATING else _GAIN)
+            gain = direction * (1 if is_sum else _GAIN)
             value = value + gain * noise * np.where(is_open, 0, result.radius)
         value = np.asarray(value).astype(numpy_dtype(dtype)).astype(value.dtype)
         return Bounded(value, None, result.shift).unknown_where(is_open)
@@ -48,9 +63,10 @@ def _rounding(seed: int, direction: int) -> Rounding:
     return round_once
 
 
-def _within(bound: Bounded, share: float, is_open: Array | bool = False) -> Bounded:
+def _within(bound: Bounded, dtype: str, share: float, is_open: Array | bool) -> Bounded:
     radius = share * scale_of(bound)(bound.value)
     radius = np.where(radius > 0, radius, np.finfo(np.float64).max)  # of all zeros: any number
+    radius = np.maximum(radius, max(_NEGLIGIBLE, _MARGIN * precision_of(dtype).underflow))
     return Bounded(bound.value, np.where(is_open, bound.slack, np.minimum(bound.slack, radius)))
 
 
@@ -69,7 +85,9 @@ def narrowed(
 
     def suspects() -> dict[int, Bounded]:
         useful = (n for n, share in shares.items() if share <= USEFUL_SHARE)
-        bounds = ((n, _within(expected[n], shares[n], is_open[n])) for n in useful)
+        bounds = (
+            (n, _within(expected[n], outputs[n].dtype.name, shares[n], is_open[n])) for n in useful
+        )
         return {n: bound for n, bound in bounds if rejected(bound, outputs[n]).size}
 
     with np.errstate(all="ignore"):
@@ -81,7 +99,7 @@ def narrowed(
                 centre, result = expected[position], results[position]
                 is_open[position] = is_open[position] | (result.slack == np.inf)
                 moved = Bounded(centre.value).rejects(result.value) & ~is_open[position]
-                moved &= ~(np.abs(result.value - centre.value) < 1e-30)  # as by underflow
+                moved &= ~(np.abs(result.value - centre.value) < _NEGLIGIBLE)
                 gaps = np.abs(result.value - centre.value) / scale_of(centre)(centre.value)
                 spread = np.nan_to_num(np.asarray(gaps)[moved], nan=np.inf).max(initial=0)
                 shares[position] = max(shares[position], _MARGIN * float(spread))

@@ -23,7 +23,7 @@ from safecast.frameworks.jax.diagnose.judge.conversions import total_order
 from safecast.frameworks.jax.diagnose.judge.linear import are_whole, summation_error
 from safecast.frameworks.jax.diagnose.judge.movement import indexed_windows, padded
 from safecast.frameworks.jax.diagnose.literals import Array
-from safecast.frameworks.jax.diagnose.program import Block, Op
+from safecast.frameworks.jax.diagnose.program import SCATTER_FIELDS, Block, Op
 
 Call = Callable[[Block, Sequence[Bounded]], list[Bounded]]
 """Runs a scalar body on whole arrays."""
@@ -78,6 +78,8 @@ def _fold(
     results = tree(joined(first, rows))
     # The order is open, and so is how often the initial value goes in.
     others = [call(body, starts + results)]
+    if count == 1:  # XLA then leaves it out
+        others.append(tree(rows))
     if reducer not in _ORDER_FREE:
         others.append(tree(joined(first, _each(rows, lambda a: a[::-1]))))
     for other in others:
@@ -155,15 +157,8 @@ def _scatter(op: Op, call: Call, args: list[Bounded]) -> list[Bounded]:
     shape, update_shape = xs[0].value.shape, updates[0].value.shape
     if not (xs[0].value.size and updates[0].value.size):
         return xs
-    fields = (
-        "update_window_dims",
-        "inserted_window_dims",
-        "scatter_dims_to_operand_dims",
-        "input_batching_dims",
-        "scatter_indices_batching_dims",
-    )
     starts, offsets, doubt = indexed_windows(
-        op, "scatter_dimension_numbers", fields, indices, update_shape
+        op, "scatter_dimension_numbers", SCATTER_FIELDS, indices, update_shape
     )
     inside, place = np.ones(update_shape, bool), np.zeros(update_shape, np.int64)
     for start, offset, n in zip(starts, offsets, shape, strict=True):

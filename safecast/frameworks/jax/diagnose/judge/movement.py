@@ -10,7 +10,7 @@ import numpy as np
 from safecast.frameworks.jax.diagnose.judge.bounded import Bounded, doubtful, moved_together
 from safecast.frameworks.jax.diagnose.judge.conversions import convert
 from safecast.frameworks.jax.diagnose.literals import Array
-from safecast.frameworks.jax.diagnose.program import Op
+from safecast.frameworks.jax.diagnose.program import GATHER_FIELDS, Op
 
 
 def _along(numbers: Array, axis: int, rank: int) -> Array:
@@ -116,15 +116,8 @@ def indexed_windows(
 
 
 def _gather(op: Op, x: Bounded, indices: Bounded) -> Bounded:
-    fields = (
-        "offset_dims",
-        "collapsed_slice_dims",
-        "start_index_map",
-        "operand_batching_dims",
-        "start_indices_batching_dims",
-    )
     shape = op.results[0].type.shape
-    starts, offsets, doubt = indexed_windows(op, "dimension_numbers", fields, indices, shape)
+    starts, offsets, doubt = indexed_windows(op, "dimension_numbers", GATHER_FIELDS, indices, shape)
     parts = zip(starts, offsets, x.value.shape, op.integers("slice_sizes"), strict=True)
     index = tuple(np.clip(start, 0, n - size) + offset for start, offset, n, size in parts)
     return x.moved(lambda a: np.broadcast_to(a[index], shape)).unknown_where(doubt)
