@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
 from safecast._errors import SafecastError, printable, unknown
@@ -46,13 +47,38 @@ def print_columns(rows: Sequence[Sequence[str]], indent: str = "") -> None:
         print((indent + "  ".join(map(str.ljust, row, widths))).rstrip())
 
 
-def add_program_arguments(parser: argparse.ArgumentParser) -> None:
-    """`script.py args` or `-m module args`, as for python itself."""
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise ValueError(text)
+        return kind(text)
+
+    return positive_number
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def names(kind: str, lists: list[str], valid: Collection[str]) -> tuple[str, ...]:
+    given = sorted({name.strip().lower() for words in lists for name in words.split(",")})
+    for name in given:
+        if name not in valid:
+            raise SafecastError(unknown(kind, name, valid))
+    return tuple(given)
+
+
+def add_ignore_table(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ignore-table",
         action="store_true",
         help="leave out the shipped rules; keep those of SAFECAST_RULES",
     )
+
+
+def add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    """`script.py args` or `-m module args`, as for python itself."""
+    add_ignore_table(parser)
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
 

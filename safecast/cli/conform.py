@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safecast._errors import SafecastError, unknown
+from safecast._errors import SafecastError
 from safecast._startup._safecast_autostart import FRAMEWORKS
 from safecast.cli import _shared
 
@@ -44,11 +43,11 @@ def run(args: argparse.Namespace) -> int:
     from safecast.conformance.sweep.plan import CONTEXTS, OPS, Plan
     from safecast.conformance.sweep.report import sweep
 
-    jobs = _cores() if args.jobs is None else args.jobs
+    jobs = _shared.cores() if args.jobs is None else args.jobs
     if jobs < 1 or args.seed < 0:
         raise SafecastError("--jobs must be at least 1, and --seed at least 0")
-    ops, dtypes = _names("op", args.op, OPS), _names("dtype", args.dtype, FORMATS)
-    contexts = _names("context", args.context, CONTEXTS)
+    ops, dtypes = _shared.names("op", args.op, OPS), _shared.names("dtype", args.dtype, FORMATS)
+    contexts = _shared.names("context", args.context, CONTEXTS)
     plan = Plan(args.framework, args.level, args.seed, ops, dtypes, contexts)
     settings, _ = _shared.settings_and_table()
     guard = "off" if args.unguarded else "exact" if args.exact or settings.exact else "default"
@@ -71,18 +70,6 @@ def run(args: argparse.Namespace) -> int:
     else:
         _print_summary(report, args.out)
     return int(bool(report.failures))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _names(kind: str, lists: list[str], valid: Collection[str]) -> tuple[str, ...]:
-    names = sorted({name.strip().lower() for names in lists for name in names.split(",")})
-    for name in names:
-        if name not in valid:
-            raise SafecastError(unknown(kind, name, valid))
-    return tuple(names)
 
 
 def _progress() -> Callable[[Result, int, int], None]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import sys
 import time
@@ -35,21 +34,21 @@ _EFFECTS = {
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget",
-        type=_positive(float),
+        type=_shared.positive(float),
         default=900.0,
         metavar="SECONDS",
         help="stop after this long, with the best result so far (default: 900)",
     )
     parser.add_argument(
         "--hang-after",
-        type=_positive(float),
+        type=_shared.positive(float),
         default=60.0,
         metavar="SECONDS",
         help="suspect a hang if one compile or call takes this long (default: 60)",
     )
     parser.add_argument(
         "--call",
-        type=_positive(int),
+        type=_shared.positive(int),
         action="append",
         default=[],
         metavar="N",
@@ -69,15 +68,6 @@ def percentage(text: str) -> float:
     if not 0 <= (number := float(text.removesuffix("%"))) <= 100:
         raise ValueError(text)
     return number / 100
-
-
-def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
-    def positive_number(text: str) -> float:
-        if not 0 < kind(text) < math.inf:
-            raise ValueError(text)
-        return kind(text)
-
-    return positive_number
 
 
 def launch_of(args: argparse.Namespace, output: int | None) -> Launch:

@@ -15,6 +15,7 @@ An adapter is a folder here with these parts, or a single module that holds them
   - `probe_graphs(probe) -> Iterable[GraphView]`: what the hook would see of the probe.
 - optionally `self_check`; see `safecast.guard.self_check`.
 - optionally `diagnose`, with `BACKEND`, a subclass of `safecast.diagnose.backend.Backend`.
+- optionally, beside that, `hunt`, with `GENERATOR`, a `safecast.hunt.generator.Generator`.
 """
 
 from __future__ import annotations

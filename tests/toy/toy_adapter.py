@@ -1,13 +1,15 @@
 """All that safecast needs of a framework, in one module. SAFECAST_ADAPTERS=toyc:toy_adapter."""
 
 import json
+import random
 from array import array
 from dataclasses import replace
 
 from safecast.diagnose.backend import Backend
-from safecast.diagnose.model import Description, Draft, Failure, OpSummary
+from safecast.diagnose.model import Case, Description, Draft, Failure, OpSummary
 from safecast.diagnose.recording import COMPILING
 from safecast.frameworks import Framework
+from safecast.hunt.generator import Generator, Specimen
 from safecast.probing import guard_with
 from safecast.table import Facts, OpSpec, RemedySpec, TensorType, Vocabulary
 
@@ -146,3 +148,12 @@ class BACKEND(Backend):
         ops, numbers = probe_of(case).values()
         script = f"import toyc\nassert toyc.compile({ops})({numbers}) == toyc.interpret({ops}, {numbers})\n"  # noqa: E501
         return Description(" ".join(ops), script)
+
+
+class GENERATOR(Generator):
+    def draw(self, source, seed):
+        chance = random.Random(seed)
+        ops = chance.choices(("abs", "neg", "inc", "double"), k=4)
+        if source == "probes":
+            ops[2:] = chance.choice(self.rules).probes[0]["ops"]
+        return Specimen(Case(tuple(ops), ([3, -5],)))

@@ -82,6 +82,12 @@ def execute(build: Build, inputs: Sequence[Array]) -> list[Array]:
     return [np.asarray(result) for result in _compiled(build)(*inputs)]
 
 
+def memory(build: Build) -> int:
+    """The bytes that a call needs on each device."""
+    sizes = _compiled(build).memory_analysis()
+    return int(sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes)
+
+
 def accepts(option: tuple[str, Any]) -> bool:
     try:
         jax.jit(lambda x: -x).lower(1.0).compile(dict([option]))

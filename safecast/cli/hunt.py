@@ -1,0 +1,173 @@
+"""Search for compiler faults with generated programs, and test the guard's cures on them."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safecast._errors import SafecastError, printable, unknown
+from safecast.cli import _shared, verify
+from safecast.cli._shared import count
+from safecast.frameworks import all_frameworks
+from safecast.guard.decide import APPLIED, current_evidence, decide, load_table
+from safecast.guard.settings import Settings
+
+if TYPE_CHECKING:
+    from safecast.hunt.logbook import Logbook
+    from safecast.hunt.model import Catch, Encounter, HuntPlan
+
+_DEFAULT_BUDGET, _PROGRESS_SECONDS = 600.0, 10
+_LEAST_GIGABYTES = 2
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add, positive = parser.add_argument, _shared.positive
+    add("--framework", default="jax", help="jax (the default) or torch")
+    add("--out", type=Path, required=True, metavar="DIR", help="empty, or a hunt's to go on with")
+    add(
+        "--budget",
+        type=positive(float),
+        metavar="SECONDS",
+        help="begin no program after this long, earlier runs included (default: 600)",
+    )
+    add("--programs", type=positive(int), metavar="N", help="stop after this many")
+    add("--seed", type=int, default=0, help="draws other programs")
+    add("--source", action="append", default=[], help="only these of graphs,probes,models")
+    add("--rule", action="append", default=[], metavar="ID", help="only vary these rules' probes")
+    add("--shard", default="1/1", metavar="I/N", help="every Nth program, from the Ith")
+    add("--jobs", type=positive(int), help="programs at a time (default: one for each core)")
+    add(
+        "--memory",
+        type=positive(float),
+        default=3.0,
+        metavar="GB",
+        help="the cap of each process (default: 3)",
+    )
+    _shared.add_ignore_table(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from safecast.hunt import page
+    from safecast.hunt.logbook import Logbook
+    from safecast.hunt.search import Hunt, Limits
+    from safecast.hunt.summary import summarize
+
+    plan = _plan(args)
+    if not _LEAST_GIGABYTES <= args.memory < 2**20:
+        raise SafecastError(f"--memory is in GB, and a compiler needs {_LEAST_GIGABYTES} or more")
+    seconds = args.budget or (math.inf if args.programs else _DEFAULT_BUDGET)
+    limits = Limits(seconds, args.programs, args.jobs or _shared.cores(), int(args.memory * 2**30))
+    is_interrupted = False
+    with Logbook(args.out, _header(plan)) as logbook:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            before = signal.signal(number, signal.default_int_handler)
+            logbook.callback(signal.signal, number, before)
+        if logbook.encounters:
+            _shared.progress(f"going on after {count(len(logbook.encounters), 'program')}")
+        try:
+            Hunt(plan, limits, logbook, _progress(logbook)).run()
+        except KeyboardInterrupt:
+            is_interrupted = True
+            _shared.progress("interrupted; the same command goes on")
+        summary = {**summarize(logbook), "interrupted": is_interrupted}
+        try:
+            with (args.out / "summary.json").open("w") as file:
+                _shared.print_json(summary, file)
+            (args.out / "summary.html").write_text(page.render(summary), encoding="utf-8")
+        except OSError as error:
+            raise SafecastError(f"{args.out}: {error.strerror}") from None
+    if args.json:
+        _shared.print_json(summary)
+    else:
+        _print(summary, args.out)
+    if is_interrupted:
+        return verify.INTERRUPTED
+    if summary["findings"]:
+        return verify.FOUND
+    return verify.UNFINISHED if 2 * summary["verdicts"]["not judged"] >= summary["programs"] else 0
+
+
+def _plan(args: argparse.Namespace) -> HuntPlan:
+    from safecast.hunt.generator import SOURCES
+    from safecast.hunt.model import HuntPlan
+
+    parts = {name: each.part("hunt") for name, each in all_frameworks().items() if each.has_part("hunt")}
+    hunted = [name for name, part in parts.items() if hasattr(part, "GENERATOR")]
+    if args.framework not in hunted:
+        raise SafecastError(f"--framework: {unknown('framework', args.framework, hunted)}")
+    shard = re.fullmatch(r"(\d{1,9})/(\d{1,9})", args.shard)
+    if not (shard and 1 <= int(shard[1]) <= int(shard[2])):
+        raise SafecastError(f"--shard takes I/N with I from 1 to N, as in 2/4, not {args.shard!r}")
+    settings = Settings.from_environment(os.environ)
+    if settings.disable_all:
+        raise SafecastError("a hunt tests the guard: unset SAFECAST_DISABLE, or use --ignore-table")
+    settings = settings.with_arguments(ignore_table=args.ignore_table, mode="fix", verify=False)
+    rules = load_table(replace(settings, ignore_table=False)).of(args.framework)
+    mutated = _shared.names("rule", args.rule, [rule.id for rule in rules])
+    usual = ["probes"] if mutated else [name for name in SOURCES if rules or name != "probes"]
+    sources = _shared.names("source", args.source, SOURCES) or tuple(sorted(usual))
+    if mutated and "probes" not in sources:
+        raise SafecastError("--rule picks among the probes, which --source leaves out")
+    if "probes" in sources and not rules:
+        raise SafecastError(f"--source: there is no rule for {args.framework}, and so no probe")
+    part = int(shard[1]), int(shard[2])
+    return HuntPlan(args.framework, args.seed, sources, part, settings, mutated)
+
+
+def _header(plan: HuntPlan) -> dict[str, Any]:
+    """What must be the same for a hunt to go on."""
+    from safecast import host
+
+    table = load_table(plan.settings)
+    if not (evidence := current_evidence(table).get(plan.framework)):
+        raise SafecastError(f"{all_frameworks()[plan.framework].distribution} is not installed")
+    states = {r.id: decide(r, evidence, plan.settings).state for r in table.of(plan.framework)}
+    return {
+        "framework": plan.framework,
+        "release": evidence.facts.version,
+        "cpu": host.detect().cpu_id,
+        "seed": plan.seed,
+        "sources": plan.sources,
+        "mutated": plan.mutated,
+        "shard": plan.shard,
+        "ignore_table": plan.settings.ignore_table,
+        "active_rules": [name for name, state in states.items() if state in APPLIED],
+    }
+
+
+def _progress(logbook: Logbook) -> Callable[[Encounter | Catch], None]:
+    from safecast.hunt.model import FINDINGS, Catch
+
+    shown = time.monotonic()
+
+    def show(entry: Encounter | Catch) -> None:
+        nonlocal shown
+        if isinstance(entry, Catch):
+            if entry.verdict in FINDINGS:
+                _shared.progress(printable(f"{entry.verdict}: {entry.symptom}"))
+        elif time.monotonic() - shown >= _PROGRESS_SECONDS:
+            shown = time.monotonic()
+            found = sum(catch.verdict in FINDINGS for catch in logbook.catches.values())
+            programs = count(len(logbook.encounters), "program")
+            _shared.progress(f"[{entry.seconds:.0f} s] {programs}, {count(found, 'finding')}")
+
+    return show
+
+
+def _print(summary: Mapping[str, Any], folder: Path) -> None:
+    programs = count(summary["programs"], "program")
+    print(f"{summary['framework']} {summary['release']}: {programs} in {summary['seconds']:.0f} s")
+    _shared.print_columns([(word, str(n)) for word, n in summary["verdicts"].items()], indent="  ")
+    for each in summary["findings"]:
+        rules = f" ({', '.join(each['rules'])})" if each["rules"] and each["verdict"] != "harm" else ""
+        print(printable(f"{each['verdict']}{rules}: {each['symptom']}"))
+        print(f"  {count(each['programs'], 'program')}; see {folder / each['folder']}")
+    print(f"{count(len(summary['findings']), 'finding')}: {folder / 'summary.html'}")

@@ -1,0 +1,120 @@
+"""Small variations of a rule's probe, which is where a pattern proves too narrow."""
+
+from __future__ import annotations
+
+import random
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from safecast.frameworks.jax.diagnose.literals import Array, numpy_dtype, repeated_to
+from safecast.frameworks.jax.diagnose.program import BlockCase, arguments_of, case_of
+from safecast.frameworks.jax.hunt import arithmetic, graphs, indexing
+from safecast.frameworks.jax.hunt.draw import MOST_ELEMENTS, Draw
+from safecast.frameworks.jax.hunt.tracing import Feed, Tracer, trace
+from safecast.frameworks.jax.probe import as_function, signature
+
+_KIN = (
+    ("i8", "ui8", "i16"),
+    ("i4", "ui4", "i2", "ui2"),
+    ("f32", "f64", "bf16", "f16"),
+    ("i32", "i64", "ui32"),
+    ("f8E4M3FN", "f8E5M2", "f8E4M3FNUZ", "f4E2M1FN"),
+    ("stablehlo.add", "stablehlo.subtract", "stablehlo.multiply"),
+    ("stablehlo.maximum", "stablehlo.minimum"),
+    ("stablehlo.abs", "stablehlo.negate", "stablehlo.sign"),
+)
+_BETWEEN = (
+    *[arithmetic.disguise] * 4,
+    arithmetic.unary,
+    arithmetic.binary,
+    arithmetic.convert,
+    indexing.rearrange,
+)
+
+
+def mutant(seed: str, probe: Mapping[str, Any]) -> BlockCase:
+    """Raises if an edit of the text has made it invalid."""
+    chance, text = random.Random(f"edits {seed}"), probe["program"]
+    # Else a loop might never end, and a reducer might lose its identity.
+    is_brittle = re.search(r"stablehlo\.(while|reduce|select_and)", text)
+    if chance.random() < 0.35 and "stablehlo.while" not in text:
+        text = _with_kin(chance, text, _KIN[:5] if is_brittle else _KIN)
+    if chance.random() < 0.3:
+        text = _resized(chance, text)
+    types = signature(text)[0]
+    if any(tensor.size > 4 * MOST_ELEMENTS for tensor in types):
+        raise ValueError("too large")
+    with np.errstate(all="ignore"):
+        arrays = [
+            repeated_to(np.array(list(map(_number, own))).astype(numpy_dtype(t.dtype)), t.shape)
+            for own, t in zip(probe.get("inputs", []), types, strict=True)
+        ]
+    function, may_vary = as_function(text), "stablehlo.while" not in text
+    case, _ = trace(lambda feed: _in_context(Draw(seed, feed, graphs.MOVES), function, arrays))
+    for number in range(chance.choice((0, 1, 1, 2))):
+        case = _with_insertion(f"{seed} {number}", case, may_vary)
+    return case
+
+
+def _number(given: Any) -> Any:
+    return complex(given) if isinstance(given, str) else given
+
+
+def _with_kin(chance: random.Random, text: str, families: tuple[tuple[str, ...], ...]) -> str:
+    def word(name: str) -> str:
+        return rf"(?<![a-wyz]){re.escape(name)}\b(?!:)"
+
+    found = [(name, kin) for kin in families for name in kin if re.search(word(name), text)]
+    name, kin = chance.choice(found or [("f32", ("f32",))])
+    return re.sub(word(name), chance.choice(kin), text)
+
+
+def _resized(chance: random.Random, text: str) -> str:
+    """One length changes, wherever it stands."""
+    length = int(chance.choice(re.findall(r"(?<=[<x])\d+(?=x)", text) or ["1"]))
+    new = chance.choice((length + 1, length + 3, 2 * length, max(length - 1, 1), 67))
+    return re.sub(rf"(?<=[<x]){length}(?=x)", str(new), text)
+
+
+def _in_context(draw: Draw, function: Callable[..., Any], arrays: list[Array]) -> list[Tracer]:
+    inputs = [draw.given(array, 0.1 if array.size < 1000 else 0) for array in arrays]
+    kind = draw.choice(("plain", "plain", "plain", "call", "branch", "loop"))
+    if kind == "plain":
+        results = function(*inputs)
+    elif kind == "call":
+        results = jax.jit(function)(*inputs)
+    else:
+        zeros = [lax.full(r.shape, 0, r.dtype) for r in jax.eval_shape(function, *inputs)]
+        count = draw.indices(draw.randint(1, 2), "int32")
+        if kind == "branch":
+            results = lax.cond(count > 0, lambda: function(*inputs), lambda: zeros)
+        else:
+            results = lax.fori_loop(0, count, lambda _, __: function(*inputs), zeros)
+    return [*graphs.grown(draw, results[0], draw.choice((0, 0, 1, 2))), *results[1:]]
+
+
+def _with_insertion(seed: str, case: BlockCase, may_vary: bool) -> BlockCase:
+    """With a move between one op and one of its operands."""
+    chance, program = random.Random(f"place {seed}"), case.program
+    op = chance.choice([op for op in program.walk() if op.operands])
+    position = chance.randrange(len(op.operands))
+    source = op.operands[position]
+    # A reduction's first value must stay its identity, and a loop must end.
+    may_vary &= bool(source.type.shape)
+
+    def between(feed: Feed) -> list[Tracer]:
+        draw = Draw(seed, feed, graphs.MOVES)
+        x = feed(np.zeros(source.type.shape, numpy_dtype(source.type.dtype)))
+        return [draw.step(x, _BETWEEN if may_vary else [arithmetic.disguise], keep_type=True)]
+
+    extra, params = trace(between)
+    inserted = extra.program.mapped(lambda value: source if value is params.get(0) else value)
+    operands = (*op.operands[:position], inserted.results[0], *op.operands[position + 1 :])
+    program = program.spliced(op, [*inserted.ops, replace(op, operands=operands)], op.results)
+    return case_of(program.ops, program.results, {**arguments_of(extra), **arguments_of(case)})

@@ -1,0 +1,1 @@
+"""`safecast hunt`, for any framework: draws programs, judges them, and tests the guard on them."""

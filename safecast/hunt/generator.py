@@ -1,0 +1,51 @@
+"""What `hunt` needs of a framework, beside its `Backend`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic
+
+from safecast.diagnose.backend import Backend
+from safecast.diagnose.model import Case, Failure, P
+from safecast.diagnose.session import Session
+from safecast.table import Rule
+
+SOURCES = {"graphs": 6, "probes": 3, "models": 1}
+"""Each with its share of the programs."""
+
+
+@dataclass(frozen=True)
+class Specimen(Generic[P]):
+    case: Case[P]
+    origin: str = ""
+    """The rule whose probe it was made from, or the name of the model's fragment."""
+    setup: Mapping[str, Any] = field(default_factory=dict)
+    """For the `Backend`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Generator(ABC, Generic[P]):
+    """Its methods may raise Inconclusive. Like a `Backend`, it calls its framework in a sandbox."""
+
+    session: Session
+    rules: Sequence[Rule]
+    """Those whose probes it may mutate."""
+
+    hang_after: ClassVar[float] = 20.0
+    """The seconds within which any of its programs compiles."""
+    incidental_ops: ClassVar[frozenset[str]] = frozenset()
+    """Ops that do not tell one fault from another."""
+
+    @abstractmethod
+    def draw(self, source: str, seed: str) -> Specimen[P]:
+        """A valid program of a few megabytes at most, and the same one for the same seed."""
+
+    def test(self, backend: Backend[P], case: Case[P]) -> Failure | None:
+        """As `Backend.test`, but raises Inconclusive if no wrong value could have been seen."""
+        return backend.test(case)
+
+    def memory(self, backend: Backend[P], case: Case[P]) -> int | None:
+        """The bytes that a call needs, with its inputs and results. None if that is unknown."""
+        return None
