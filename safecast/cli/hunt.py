@@ -99,7 +99,9 @@ def _plan(args: argparse.Namespace) -> HuntPlan:
     from safecast.hunt.generator import SOURCES
     from safecast.hunt.model import HuntPlan
 
-    parts = {name: each.part("hunt") for name, each in all_frameworks().items() if each.has_part("hunt")}
+    parts = {
+        name: each.part("hunt") for name, each in all_frameworks().items() if each.has_part("hunt")
+    }
     hunted = [name for name, part in parts.items() if hasattr(part, "GENERATOR")]
     if args.framework not in hunted:
         raise SafecastError(f"--framework: {unknown('framework', args.framework, hunted)}")
@@ -167,7 +169,9 @@ def _print(summary: Mapping[str, Any], folder: Path) -> None:
     print(f"{summary['framework']} {summary['release']}: {programs} in {summary['seconds']:.0f} s")
     _shared.print_columns([(word, str(n)) for word, n in summary["verdicts"].items()], indent="  ")
     for each in summary["findings"]:
-        rules = f" ({', '.join(each['rules'])})" if each["rules"] and each["verdict"] != "harm" else ""
+        rules = (
+            f" ({', '.join(each['rules'])})" if each["rules"] and each["verdict"] != "harm" else ""
+        )
         print(printable(f"{each['verdict']}{rules}: {each['symptom']}"))
         print(f"  {count(each['programs'], 'program')}; see {folder / each['folder']}")
     print(f"{count(len(summary['findings']), 'finding')}: {folder / 'summary.html'}")
