@@ -67,6 +67,11 @@ def disagreements(framework: str, record: Record) -> list[str]:
             for name, marks in entry.rules.items():
                 if mark := marks[column : column + 1].strip():
                     is_active = why_unaffected(TABLE.rules[name], facts) is None
+                    if (
+                        TABLE.rules[name].evidence == "reported"
+                        and mark == Measurement.ABSENT.value
+                    ):
+                        continue  # it was seen on some other machine
                     if problem := _PROBLEMS.get((Measurement(mark), is_active)):
                         found.append(f"{cpu} {release}: the fault of {name} {problem}")
     return found

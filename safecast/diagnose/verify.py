@@ -157,7 +157,8 @@ class Verification:
     def _replay_failure(
         self, key: str, backend: Backend[Any], program: Any, call: int, what: str
     ) -> Finding | None:
-        inputs = self._journal.read(key, call, "inputs")
+        # A compiler that is shown the first call's inputs has them saved before it starts.
+        inputs = self._journal.read(key, call or 1, "inputs")
         if inputs is None and call != COMPILING:
             self.calls_to_record.append(call)
             self._leave(key, f"{what}, in call {call}, which --call {call} would record")

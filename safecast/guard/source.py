@@ -26,7 +26,13 @@ def calling_line() -> str | None:
     import traceback
 
     stack = traceback.walk_stack(sys._getframe())
-    return user_line((frame.f_code.co_filename, line) for frame, line in stack)
+    # The code that a framework generates lies outside its folder, but is one of its modules.
+    generated = tuple(f"{name}._" for name in all_frameworks())
+    return user_line(
+        (frame.f_code.co_filename, line)
+        for frame, line in stack
+        if not str(frame.f_globals.get("__name__")).startswith(generated)
+    )
 
 
 def best_line(traced: str | None) -> str | None:

@@ -1,4 +1,4 @@
-"""A `Tracker` in a process of its own, so that the caps hold for the judge too."""
+"""A `Hunter` in a process of its own, so that the caps hold for the judge too."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import resource
 from collections.abc import Sequence
 from pathlib import Path
 
+from safecast.hunt.hunter import PATIENCE, Hunter, generator_type
 from safecast.hunt.model import Catch, Encounter, HuntPlan
-from safecast.hunt.tracker import PATIENCE, Tracker, generator_type
 from safecast.sandbox import Sandbox
 
 # Frameworks keep something of every program that they compile.
@@ -48,15 +48,15 @@ class Job:
 
 
 @functools.cache
-def _tracker(plan: HuntPlan, folder: Path, memory: int) -> Tracker:
+def _hunter(plan: HuntPlan, folder: Path, memory: int) -> Hunter:
     with contextlib.suppress(ValueError):  # macOS refuses it, and a lower cap stays
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
-    return Tracker(plan, folder)
+    return Hunter(plan, folder)
 
 
 def _examine(setup: tuple[HuntPlan, Path, int], number: int, catches: list[Catch]) -> Encounter:
-    return _tracker(*setup).examine(number, catches)
+    return _hunter(*setup).examine(number, catches)
 
 
 def _diagnose(setup: tuple[HuntPlan, Path, int], found: Encounter) -> Catch:
-    return _tracker(*setup).diagnose(found)
+    return _hunter(*setup).diagnose(found)

@@ -33,7 +33,7 @@ _HARMS = {
 
 
 @dataclass(frozen=True)
-class Suspect:
+class Quarry:
     finding: Finding
     """Under the guard."""
     bare: Backend[Any]
@@ -45,21 +45,21 @@ class Suspect:
 class _HarmShrinker(Shrinker):
     """Else it might end at a program that is wrong unguarded too."""
 
-    def __init__(self, suspect: Suspect) -> None:
-        super().__init__(suspect.finding)
-        self._bare = suspect.bare
+    def __init__(self, quarry: Quarry) -> None:
+        super().__init__(quarry.finding)
+        self._bare = quarry.bare
 
     def attempt(self, case: Case[Any]) -> bool:
         return self._bare.passes(case) and super().attempt(case)
 
 
-def settle(suspect: Suspect, found: Encounter, home: Path) -> Catch:
-    finding = suspect.finding
-    verdict, rules = (HARM, list(suspect.rules)) if suspect.is_harm else (NEW, [])
+def settle(quarry: Quarry, found: Encounter, home: Path) -> Catch:
+    finding = quarry.finding
+    verdict, rules = (HARM, list(quarry.rules)) if quarry.is_harm else (NEW, [])
     try:
-        if not suspect.is_harm:
+        if not quarry.is_harm:
             investigate.locate(finding)
-            verdict, rules = _classify(finding, suspect.bare)
+            verdict, rules = _classify(finding, quarry.bare)
             if verdict == NEW and finding.backend.settings.ignore_table:
                 rules = _in_the_table(finding)
     except Inconclusive as doubt:
@@ -68,7 +68,7 @@ def settle(suspect: Suspect, found: Encounter, home: Path) -> Catch:
         pass
     with contextlib.suppress(*_UNFINISHED):
         if verdict == HARM and finding.failure.kind != MEMORY:
-            shrinker = _HarmShrinker(suspect)
+            shrinker = _HarmShrinker(quarry)
             for each in (*finding.backend.shrink_passes, *finding.backend.data_passes):
                 each(shrinker)
         elif verdict in (NEW, MISS):

@@ -9,7 +9,7 @@ from typing import Any
 from safecast._errors import unknown
 from safecast.table.model import Condition, Pattern, Rule
 from safecast.table.ranges import Range, parse_version
-from safecast.table.vocabulary import AttributeSpec, Vocabulary
+from safecast.table.vocabulary import AttributeSpec, OpSpec, Vocabulary
 
 
 def mistakes(rule: Rule, vocabulary: Vocabulary, features: Collection[str]) -> Iterator[str]:
@@ -34,7 +34,7 @@ def _in_condition(condition: Condition, known: Collection[str]) -> Iterator[str]
 
 
 def _in_pattern(pattern: Pattern, vocabulary: Vocabulary) -> Iterator[str]:
-    specs, ops = [vocabulary.ops[op] for op in pattern.ops], _some(pattern.ops)
+    specs, ops = [vocabulary.ops.get(op, OpSpec()) for op in pattern.ops], _some(pattern.ops)
     if (most := _most_operands(pattern, vocabulary)) < len(pattern.operands):
         yield f"{len(pattern.operands)} operands are described, and {ops} takes at most {most}"
     elif most == 0 and pattern.any_operand:
@@ -95,7 +95,7 @@ def _in_probe(probe: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _most_operands(pattern: Pattern, vocabulary: Vocabulary) -> float:
-    limits = (vocabulary.ops[op].operands for op in pattern.ops)
+    limits = (vocabulary.ops.get(op, OpSpec()).operands for op in pattern.ops)
     return max((math.inf if limit is None else limit for limit in limits), default=math.inf)
 
 

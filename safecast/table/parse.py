@@ -113,7 +113,14 @@ class _RuleParser:
         self._framework = framework
         self._vocabulary = vocabulary
         self._source = source
-        self._ops = _expanded("op", vocabulary.op_words())
+        self._listed_ops = _expanded("op", vocabulary.op_words())
+
+    def _ops(self, value: Any) -> frozenset[str]:
+        prefix, names = self._vocabulary.any_op_prefix, set[str]()
+        for item in some(value):
+            is_any = prefix and re.fullmatch(rf"{re.escape(prefix)}\w+", word(item))
+            names |= {word(item).removeprefix(prefix)} if is_any else self._listed_ops(item)
+        return frozenset(names)
 
     def rule(self, entry: Any) -> Rule:
         fields = table(entry, _RULE_KEYS, REQUIRED_RULE_KEYS)

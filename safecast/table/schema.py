@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args, get_origin
 
@@ -34,6 +35,9 @@ def json_schema(vocabularies: Mapping[str, Vocabulary]) -> Schema:
     definitions = {"dtype": _enum(DTYPES), "condition": _table(condition, ["versions"])}
     for name, vocabulary in vocabularies.items():
         definitions[f"{name}-op"] = _enum(vocabulary.op_words())
+        if prefix := vocabulary.any_op_prefix:
+            unlisted = {"type": "string", "pattern": rf"^{re.escape(prefix)}\w+$"}
+            definitions[f"{name}-op"] = {"anyOf": [definitions[f"{name}-op"], unlisted]}
         definitions[f"{name}-pattern"] = _pattern(name, vocabulary)
         definitions[f"{name}-rule"] = _rule(name, vocabulary)
     top = {"format": {"const": FORMAT}, "framework": _enum(vocabularies), "rule": {}}

@@ -106,6 +106,8 @@ class Vocabulary:
     pattern_keys: Collection[str] = PATTERN_KEYS
     features: Collection[str] = ()
     """Those that the adapter adds to the CPU's own."""
+    any_op_prefix: str = ""
+    """Before a name, it stands for an op that `ops` lacks."""
 
     def op_words(self) -> dict[str, tuple[str, ...]]:
         return {**{op: (op,) for op in self.ops}, **self.op_groups}

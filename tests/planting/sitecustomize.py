@@ -1,7 +1,7 @@
 """Plants a fault that upstream has fixed, beneath the guard, in each Python with this on its path.
 
 As in update-overwrites-its-source, an update that reads its own array goes wrong if the result is
-reshaped.
+reshaped. It then writes tens, as the real fault does in the tutorial.
 """
 
 import wrapt
@@ -21,7 +21,8 @@ def compile_wrongly(compile_module, module, options):
             if {name_of(use.owner) for use in op.results[0].uses} & {"broadcast_in_dim", "reshape"}:
                 site = Site(graph, op, "planted")
                 position = 2 if site.name == "scatter" else 1
-                site.set_operand(position, site.operands[position] + 1)
+                update = site.operands[position]
+                site.set_operand(position, update * 0 + 10)
     return compile_module(faulty, options)
 
 

@@ -80,7 +80,7 @@ def relax_module(op, values, amounts, constant):
 
 def test_probes_fail_unguarded_and_pass_guarded():
     probes = load(vocabularies()).rules[RULE].probes
-    run_probe = all_frameworks()["tvm"].part("probe").run
+    run_probe = all_frameworks()["tvm"].part("probe").run_probe
     assert [run_probe(probe) for probe in probes] == [None] * 3
     safecast.uninstall()
     assert all(run_probe(probe).startswith("got ") for probe in probes)

@@ -120,7 +120,7 @@ class Call:
         return None
 
 
-def _hint(size: Any) -> int | None:
+def hint_of(size: Any) -> int | None:
     """Strides keep their order at all sizes, so one example of a dynamic size will do."""
     return size if type(size) is int else size.node.hint
 
@@ -128,17 +128,17 @@ def _hint(size: Any) -> int | None:
 def _layout(tensor: Any) -> list[str]:
     if tensor.layout != torch.strided or tensor.is_nested:
         return []
-    strides = [_hint(stride) for stride in tensor.stride()]
+    strides = [hint_of(stride) for stride in tensor.stride()]
     if None in strides:
         return [UNKNOWN]
     steps: list[Any] = strides
-    long = [step for step, size in zip(steps, tensor.shape, strict=True) if _hint(size) != 1]
+    long = [step for step, size in zip(steps, tensor.shape, strict=True) if hint_of(size) != 1]
     axes = list(zip(steps, tensor.shape, strict=True))[2 if len(steps) > 3 else 0 :]
-    spatial = [step for step, size in axes if _hint(size) != 1]
+    spatial = [step for step, size in axes if hint_of(size) != 1]
     holds = {
         "channels_last": len(steps) > 2 and steps[1] < steps[2],
         "expanded": 0 in long,
-        "strided_rows": bool(steps) and steps[-1] != 1 and _hint(tensor.shape[-1]) != 1,
+        "strided_rows": bool(steps) and steps[-1] != 1 and hint_of(tensor.shape[-1]) != 1,
         "transposed": any(0 < a < b for a, b in itertools.pairwise(spatial)),
     }
     return [word for word in holds if holds[word]] or ["plain"]

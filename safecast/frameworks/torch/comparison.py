@@ -33,29 +33,41 @@ def cotangent(result: Any) -> Any:
 
 
 def observe(function: Callable[..., Any], inputs: Sequence[Any], *, gradient: bool) -> Observed:
-    """The function gets copies of the inputs, with their strides."""
-    copies = [_copy(x) if torch.is_tensor(x) else x for x in inputs]
+    """The function gets copies of the inputs, with their strides and overlaps, and fixed draws."""
+    storages: dict[int, Any] = {}
+    copies = [_copy(x, storages) if torch.is_tensor(x) else x for x in inputs]
     floats = [x for x in copies if gradient and torch.is_tensor(x) and x.is_floating_point()]
     leaves = [x.requires_grad_() for x in floats]
-    results = flattened([function(*copies)])
-    gradients = torch.autograd.grad(results[0], leaves, cotangent(results[0])) if leaves else ()
+    with torch.random.fork_rng(devices=[]):
+        results = flattened([function(*copies)])
+        if not leaves:
+            return Observed(results, copies, [])
+        seed = cotangent(results[0])
+        gradients = torch.autograd.grad(results[0], leaves, seed, materialize_grads=True)
     return Observed(results, copies, list(gradients))
 
 
-def _copy(tensor: Any) -> Any:
-    storage = tensor.untyped_storage().clone()
+def _copy(tensor: Any, storages: dict[int, Any]) -> Any:
+    storage = tensor.untyped_storage()
+    storage = storages.setdefault(storage.data_ptr(), storage.clone())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def first_difference(got: Observed, want: Observed) -> str | None:
+def first_difference(got: Observed, want: Observed, tolerance: float | None = None) -> str | None:
     for kind in ("results", "inputs", "gradients"):
-        if problem := difference(getattr(got, kind), getattr(want, kind)):
+        if problem := difference(getattr(got, kind), getattr(want, kind), tolerance):
             return f"in its {kind}, {problem}"
     return "a result shares memory that it should not" if got.sharing != want.sharing else None
 
 
-def difference(got: Sequence[Any], want: Sequence[Any], *, any_dtype: bool = False) -> str | None:
-    """Floats may differ by rounding, and NaN equals NaN."""
+def difference(
+    got: Sequence[Any],
+    want: Sequence[Any],
+    tolerance: float | None = None,
+    *,
+    any_dtype: bool = False,
+) -> str | None:
+    """Floats may differ by rounding, or by the share `tolerance`. NaN equals NaN."""
     if len(got) != len(want):
         return f"got {len(got)} values where {len(want)} are right"
     for ours, right in zip(got, want, strict=True):
@@ -65,8 +77,9 @@ def difference(got: Sequence[Any], want: Sequence[Any], *, any_dtype: bool = Fal
             return f"got {_type(ours)} where {_type(right)} is right"
         wrong = ours != right
         if ours.is_floating_point() or ours.is_complex():
-            tolerance = max(1e-4, 4 * torch.finfo(ours.dtype).eps)
-            wrong = ~torch.isclose(ours, right, tolerance, tolerance, equal_nan=True)
+            usual = max(1e-4, 4 * torch.finfo(ours.dtype).eps)
+            bounds = (usual, usual) if tolerance is None else (tolerance, 0)
+            wrong = ~torch.isclose(ours, right, *bounds, equal_nan=True)
         if wrong.any():
             return f"got {ours[wrong][0].item()} where {right[wrong][0].item()} is right"
     return None

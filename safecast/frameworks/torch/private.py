@@ -69,7 +69,8 @@ def parameter_types(op: Any) -> list[tuple[str, str]]:
 def overloads(name: str) -> list[Any]:
     """Those of an ATen op that the dispatcher knows; TorchScript adds others."""
     packet = getattr(torch.ops.aten, name, None)
-    ops = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    is_op = isinstance(packet, torch._ops.OpOverloadPacket)
+    ops = [getattr(packet, overload) for overload in packet.overloads()] if packet and is_op else []
     return [op for op in ops if torch._C._dispatch_has_kernel(op.name())]
 
 
@@ -290,6 +291,10 @@ def has_fake(values: Any) -> bool:
     return any(isinstance(value, torch._subclasses.FakeTensor) for value in values)
 
 
+def is_traced(tensors: Any) -> bool:
+    return any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors)
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
@@ -392,3 +397,35 @@ def wrap_backward(node: Any, wrapper: Function) -> None:
         return wrapper(lambda: kind.apply_boxed(reference(), cotangents), cotangents)
 
     node.apply, node.apply_boxed = map(torch.compiler.disable, (apply, apply_boxed))
+
+
+def without_modes() -> Any:
+    """A context in which no dispatch mode sees what is computed."""
+    return importlib.import_module("torch.utils._python_dispatch")._disable_current_modes()
+
+
+def mark_static(tensor: Any, axis: int) -> None:
+    torch._dynamo.mark_static(tensor, axis)
+
+
+def is_dynamos_refusal(error: BaseException) -> bool:
+    return isinstance(error, (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError))
+
+
+def reference_decomposition(op: Any) -> Function | None:
+    found: Function | None = importlib.import_module("torch._decomp").decomposition_table.get(op)
+    return found
+
+
+def bisect_compiler(is_right: Callable[[], bool]) -> tuple[str, str, str] | None:
+    """What PyTorch's own bisector blames: a backend, its subsystem, and one use of that."""
+    bisector = _inductor("compiler_bisector").CompilerBisector
+    try:
+        found = bisector.do_bisect(is_right)
+    finally:
+        bisector.bisection_enabled = False
+    return found and (found.backend, found.subsystem or "", str(found.debug_info or ""))
+
+
+WRITE_CODE = "torch._inductor.graph:GraphLowering._compile_to_module_lines"
+"""Inductor has made all its choices by then, and has not yet called the C++ compiler."""

@@ -57,6 +57,8 @@ def _settings(probe: Probe) -> Iterator[None]:
         warnings.filterwarnings("error", "safecast is NOT guarding")  # half a cure is none
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(min(max(probe.get("threads", 1), 1), 8))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        torch.manual_seed(0)
         if probe.get("compiled", True):
             if not shutil.which(os.environ.get("CXX", "g++")) and not shutil.which("clang++"):
                 raise NotImplementedError("torch.compile needs a C++ compiler")
@@ -75,8 +77,20 @@ def _run_program(probe: Probe) -> str | None:
         program.run(text, names)
         calls.append(dict(names))
     plain = program.trace(probe["program"], list(names)).forward
-    tested = torch.compile(plain) if probe.get("compiled", True) else plain
+    tested = _compiled(plain, probe) if probe.get("compiled", True) else plain
+    if "autocast" in probe:
+        casting = torch.autocast("cpu", getattr(torch, probe["autocast"]))
+        plain, tested = casting(plain), casting(tested)
     return next(filter(None, (_run_call(probe, plain, tested, call) for call in calls)), None)
+
+
+def _compiled(function: Any, probe: Probe) -> Any:
+    options = probe.get("options", {})
+    if not all(isinstance(value, int | float) for value in options.values()):
+        raise SafecastError("a probe's options are numbers, true or false")
+    if missing := options.keys() - private.known_options(options).keys():
+        raise NotImplementedError(f"this torch has no option {min(missing)}")
+    return torch.compile(function, dynamic=probe.get("dynamic"), options=dict(options) or None)
 
 
 def _run_call(probe: Probe, plain: Any, tested: Any, names: dict[str, Any]) -> str | None:
@@ -97,11 +111,11 @@ def _run_call(probe: Probe, plain: Any, tested: Any, names: dict[str, Any]) -> s
         holds = torch.as_tensor(program.run(probe["holds"], {**names, **seen})).all()
         return None if holds else f"it does not hold that {probe['holds']}"
     if "expect" not in probe:
-        return first_difference(got, want)
+        return first_difference(got, want, probe.get("tolerance"))
     right = program.trace(probe["expect"], list(names)).forward
     want = observe(right, inputs, gradient=gradient)
     ours, theirs = got.results + got.gradients, want.results + want.gradients
-    return difference(ours, theirs, any_dtype=True)
+    return difference(ours, theirs, probe.get("tolerance"), any_dtype=True)
 
 
 def _can_compile() -> bool:

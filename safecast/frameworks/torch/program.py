@@ -1,7 +1,7 @@
 """The language of probes: straight-line tensor expressions in Python's syntax.
 
-The text is parsed and never run. It can name only the functions listed here, none of which
-reaches beyond tensors, and it has no loops, definitions or attributes.
+The text is parsed and never run. It can name only ATen's ops and the functions listed here, none
+of which reaches beyond tensors, and it has no loops or definitions.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from safecast._errors import SafecastError, unknown
+from safecast.frameworks.torch import private
 from safecast.frameworks.torch.vocabulary import OPS
 
 Apply = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -28,9 +29,19 @@ _MORE = """
     scaled_dot_product_attention softmax stack take tensor to zero zeros zeros_like
 """
 _FUNCTIONS = frozenset(OPS) | frozenset(_MORE.split())
-_DTYPES = "bool uint8 int8 int16 int32 int64 bfloat16 float16 float32 float64 complex64"
+_PYTHON_ONLY = "as_tensor cdouble cfloat dim einsum new_tensor numel short size split type_as"
+_BEYOND_TENSORS = ("from_file", "_print", "backward", "_backward", "set", "set_data", "resize")
+_HOMES = {
+    "F": torch.nn.functional,
+    "torch": torch,
+    "aten": torch.ops.aten,
+    **{f"torch.{name}": getattr(torch, name) for name in ("fft", "linalg", "special")},
+}
+_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag", "shape", "dtype")
+_DTYPES = "bool uint8 int8 int16 int32 int64 bfloat16 float16 float32 float64 complex64 complex128"
+_LAYOUTS = "channels_last channels_last_3d contiguous_format preserve_format strided"
 _CONSTANTS = {
-    **{name: getattr(torch, name) for name in (*_DTYPES.split(), "channels_last")},
+    **{name: getattr(torch, name) for name in (*_DTYPES.split(), *_LAYOUTS.split())},
     "inf": math.inf,
     "nan": math.nan,
 }
@@ -43,7 +54,17 @@ _OPERATORS: Mapping[type, Callable[..., Any]] = {
     ast.Mod: operator.mod,
     ast.MatMult: operator.matmul,
     ast.USub: operator.neg,
+    ast.Pow: operator.pow,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.Invert: operator.invert,
     ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.GtE: operator.ge,
+    ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.Lt: operator.lt,
 }
@@ -92,17 +113,23 @@ def _call(target: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> A
     return target(*arguments, **options)
 
 
-def _checked(name: str) -> str:
-    if name not in _FUNCTIONS and name.removesuffix("_") not in _FUNCTIONS:
+def _checked(name: str, home: str = "") -> str:
+    plain = name.removesuffix("_")
+    is_listed = not _FUNCTIONS.isdisjoint((name, plain)) or name in _PYTHON_ONLY.split()
+    source = getattr(getattr(torch.nn.functional, name, None), "__module__", "")
+    is_layer = source == torch.nn.functional.__name__ and not name.startswith("_")
+    op = f"{home.partition('.')[2]}_{name}" if "." in home else name
+    is_op = not name.startswith("__") and plain not in _BEYOND_TENSORS and private.overloads(op)
+    if not (is_listed or is_layer or is_op):
         raise SafecastError(f"in a probe: {unknown('function', name, _FUNCTIONS)}")
     return name
 
 
-def _function(name: str) -> Any:
-    if name in _MAKERS:
+def _function(name: str, home: str = "") -> Any:
+    if name in _MAKERS and not home:
         return _MAKERS[name]
-    for home in (torch.nn.functional, torch, torch.ops.aten):
-        found = getattr(home, _checked(name), None)
+    for each in [home] if home else ("F", "torch", "aten"):
+        found = getattr(_HOMES[each], _checked(name, home), None)
         if callable(found):
             return found
     raise NotImplementedError(f"this torch has no function {name}")
@@ -158,11 +185,20 @@ class _ProgramReader:
             ):
                 operands = self._value(left), self._value(right)
                 return self._apply(_OPERATORS[type(sign)], operands, {})
+            case ast.Attribute(ast.Name("torch"), name) if name in _CONSTANTS:
+                return _CONSTANTS[name]
+            case ast.Attribute(tensor, name) if name in _PROPERTIES:
+                return self._apply(getattr, (self._value(tensor), name), {})
             case ast.Call(ast.Name(name), arguments, keywords):
                 return self._call(_function(name), arguments, keywords)
+            case ast.Call(ast.Attribute(home, name), arguments, keywords) if self._is_home(home):
+                return self._call(_function(name, ast.unparse(home)), arguments, keywords)
             case ast.Call(ast.Attribute(tensor, name), arguments, keywords):
                 return self._call(_checked(name), [tensor, *arguments], keywords)
         raise _refusal(node)
+
+    def _is_home(self, node: ast.expr) -> bool:
+        return ast.unparse(node) in _HOMES.keys() - self._names.keys()
 
     def _call(self, target: Any, arguments: list[ast.expr], keywords: list[ast.keyword]) -> Any:
         if stars := [keyword for keyword in keywords if keyword.arg is None]:

@@ -22,7 +22,7 @@ def argument(node: Any, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
-def _written(node: Any) -> list[Any]:
+def written_by(node: Any) -> list[Any]:
     name = node_name(node)
     is_in_place = name.endswith("_") and name not in ("and_", "or_", "requires_grad_")
     if is_in_place or name in _IN_PLACE_OPERATORS or node.kwargs.get("inplace"):
@@ -56,7 +56,7 @@ class SourceGraph(FxView):
     @functools.cached_property
     def _writes(self) -> list[tuple[Any, Any]]:
         """Each op that writes in place, and the node that it writes to."""
-        pairs = ((op, target) for op in self.ops for target in _written(op))
+        pairs = ((op, target) for op in self.ops for target in written_by(op))
         return [(op, target) for op, target in pairs if isinstance(target, torch.fx.Node)]
 
     def _is_written_through(self, op: Any) -> bool:

@@ -25,7 +25,10 @@ def stage_of(rule: Rule) -> str:
     return VOCABULARY.remedies[rule.remedy.name].function.partition(".")[0]
 
 
-def _is_matched_in(rule: Rule, stage: str) -> bool:
+def is_matched_in(rule: Rule, stage: str) -> bool:
+    """The stage "whole" is the part of "graph" that can keep an op from being decomposed."""
+    if stage == "whole":
+        return rule.remedy.name == "fallback"
     return stage_of(rule) == stage or (stage == "graph" and rule.remedy.name in _INLINED)
 
 
@@ -35,7 +38,7 @@ def remedy_of(rule: Rule) -> Callable[..., Any]:
 
 class Stages:
     def __init__(self, guard: Guard, rules: Sequence[Rule], names: Sequence[str]) -> None:
-        self.rules = tuple(r for r in rules if any(_is_matched_in(r, name) for name in names))
+        self.rules = tuple(r for r in rules if any(is_matched_in(r, name) for name in names))
         self._guard = guard
         self._matchers: dict[str, Matcher] = {}
 
@@ -45,10 +48,7 @@ class Stages:
         return self._matchers[stage]
 
     def of(self, stage: str) -> list[Rule]:
-        """The stage "whole" is the part of "graph" that can keep an op from being decomposed."""
-        if stage == "whole":
-            return [rule for rule in self.rules if rule.remedy.name == "fallback"]
-        return [rule for rule in self.rules if _is_matched_in(rule, stage)]
+        return [rule for rule in self.rules if is_matched_in(rule, stage)]
 
     def ops(self, stage: str) -> frozenset[str]:
         return frozenset().union(*(p.ops for rule in self.of(stage) for p in rule.match))

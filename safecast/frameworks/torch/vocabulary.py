@@ -47,6 +47,8 @@ _MATH = _words("""
     sqrt tan tanh
 """)
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+WIDENED = (*_MATH, "histc")
+"""The eager kernels that are watched when a probe's graphs are collected."""
 _CONVOLUTIONS = ("convolution", "transposed_convolution_backward")
 _LOOPS = _words("local_buffer loop_split outer_loop_fusion tile_2d")
 _OTHERS = _words(f"""
@@ -163,7 +165,10 @@ _REMEDIES = {
     "subsample-input": RemedySpec(
         "kernels.subsample_input", "a copy of part of the input", ops=("convolution_backward",)
     ),
-    "widen": RemedySpec("kernels.widen", "a second run, in float64", ops=(*_MATH, "histc")),
+    "widen": RemedySpec(
+        "kernels.widen",
+        "a second run, in float64",
+    ),
     "pad-channels": RemedySpec(
         "convolution.pad_channels", "copies of both operands", ops=_CONVOLUTIONS
     ),
@@ -174,12 +179,16 @@ VOCABULARY = Vocabulary(
     op_groups=_GROUPS,
     attrs=_ATTRIBUTES,
     features=("bf16_fast_math",),
+    any_op_prefix="torch.",
     remedies=_REMEDIES,
     probe_required={},
     probe_optional={
         "inputs": list[str],
         **dict.fromkeys(("program", "expect", "holds"), str),
-        **dict.fromkeys(("compiled", "gradient"), bool),
+        **dict.fromkeys(("compiled", "gradient", "dynamic"), bool),
+        "autocast": frozenset({"bfloat16", "float16"}),
+        "options": dict,
+        "tolerance": float,
         "threads": int,
         "memory_budget": float,
         "op": frozenset(_CONVOLUTIONS),

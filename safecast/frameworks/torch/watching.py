@@ -15,15 +15,15 @@ from safecast.frameworks.torch import hook, private
 from safecast.frameworks.torch.calls import Call
 from safecast.frameworks.torch.fx_view import FxView
 from safecast.frameworks.torch.stages import stage_of
-from safecast.frameworks.torch.vocabulary import OPS, VOCABULARY
+from safecast.frameworks.torch.vocabulary import OPS, WIDENED
 from safecast.host import detect
 from safecast.table import Facts, Pattern, Rule
 from safecast.table.graph import GraphView
 from safecast.table.match import Matcher
 
 
-def graphs_seen(function: Callable[[], object]) -> list[GraphView]:
-    watcher = _WatchingGuard()
+def graphs_seen(function: Callable[[], object], more_ops: Iterable[str] = ()) -> list[GraphView]:
+    watcher = _WatchingGuard(more_ops)
     detach = hook.attach(watcher)
     try:
         with private.inductor_settings({"fx_graph_cache": False}), private.no_autograd_cache():
@@ -38,7 +38,8 @@ class _WatchingGuard:
 
     cures = True
 
-    def __init__(self) -> None:
+    def __init__(self, more_ops: Iterable[str]) -> None:
+        self._ops = (*OPS, *more_ops)
         self.graphs: list[GraphView] = []
         shipped = table.load(vocabularies()).of("torch")
         self._rules = tuple(rule for rule in shipped if stage_of(rule) in ("kernels", "loops"))
@@ -49,7 +50,7 @@ class _WatchingGuard:
 
     def active_rules(self, facts: Facts) -> tuple[Rule, ...]:
         """Two of them match nothing, and only name ops, so that the hook looks at those."""
-        by_remedy = {"fallback": OPS, "widen": VOCABULARY.remedies["widen"].ops}
+        by_remedy = {"fallback": self._ops, "widen": WIDENED}
         return self._rules + tuple(
             dataclasses.replace(
                 self._rules[0],

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from safecast.frameworks.torch.calls import flattened
+
 Arguments = Mapping[str, Any]
 Kernel = Callable[[Arguments], Any]
 
@@ -35,11 +37,17 @@ def scalar_loop(kernel: Kernel, arguments: Arguments) -> Any:
 
 
 def widen(kernel: Kernel, arguments: Arguments) -> Any:
-    """Computes floats in float64, and rounds the result once."""
-    like = kernel(arguments)  # for its dtype and strides
-    return like.copy_(
-        kernel(_mapped(arguments, lambda x: x.double() if x.is_floating_point() else x))
-    )
+    """Computes floats in float64, on operands without gaps, and rounds the result once."""
+
+    def wide(tensor: Any) -> Any:
+        return (tensor.double() if tensor.is_floating_point() else tensor).contiguous()
+
+    like = kernel(arguments)  # for its dtypes and strides
+    exact = kernel(_mapped(arguments, wide))
+    for result, values in zip(flattened([like]), flattened([exact]), strict=True):
+        if result is not None and result.shape == values.shape:  # else it is only a workspace
+            result.copy_(values)
+    return like
 
 
 def subsample_input(kernel: Kernel, arguments: Arguments) -> Any:

@@ -19,7 +19,7 @@ from safecast.guard.settings import Settings
 from safecast.hunt import kinship
 from safecast.hunt.generator import Generator, Specimen
 from safecast.hunt.model import CAUGHT, CURED, RIGHT, UNJUDGED, Catch, Encounter, HuntPlan
-from safecast.hunt.verdicts import MEMORY, Suspect, settle
+from safecast.hunt.verdicts import MEMORY, Quarry, settle
 from safecast.sandbox import CallFailed
 from safecast.table import Rule
 
@@ -33,7 +33,7 @@ def generator_type(framework: str) -> type[Generator[Any]]:
     return found
 
 
-class Tracker(contextlib.ExitStack):
+class Hunter(contextlib.ExitStack):
     def __init__(self, plan: HuntPlan, folder: Path) -> None:
         super().__init__()
         self._plan, self._folder, self._table = plan, folder, load_table(plan.settings)
@@ -50,13 +50,13 @@ class Tracker(contextlib.ExitStack):
         probed = load_table(replace(plan.settings, ignore_table=False)).of(framework)
         probed = [rule for rule in probed if rule.id in plan.mutated or not plan.mutated]
         self._generator = kind(self._sessions["bare"], probed)
-        self.suspect: Suspect | None = None
+        self.quarry: Quarry | None = None
         """Of the last program, if that was caught and is not a known duplicate."""
 
     def examine(self, number: int, catches: Sequence[Catch]) -> Encounter:
         """`catches` are the groups so far."""
         self._renew_time()
-        self.suspect, found = None, Encounter(number, RIGHT)
+        self.quarry, found = None, Encounter(number, RIGHT)
         try:
             plan = self._plan
             specimen = self._generator.draw(plan.source_of(number), plan.seed_of(number))
@@ -69,9 +69,9 @@ class Tracker(contextlib.ExitStack):
 
     def diagnose(self, found: Encounter) -> Catch:
         """For the last program."""
-        assert self.suspect
+        assert self.quarry
         self._renew_time()
-        return settle(self.suspect, found, self._folder)
+        return settle(self.quarry, found, self._folder)
 
     def _renew_time(self) -> None:
         for session in self._sessions.values():
@@ -100,7 +100,7 @@ class Tracker(contextlib.ExitStack):
             return replace(found, verdict=CURED, detail=without.detail, rules=rules)
         if matched and not failure and (failure := self._waste(bare, guarded, case)):
             rules = [n for n in matched if self._waste(bare, self._only(lab, n), case)] or matched
-            self.suspect = Suspect(Finding(lab, case, failure), bare, rules, is_harm=True)
+            self.quarry = Quarry(Finding(lab, case, failure), bare, rules, is_harm=True)
             return replace(found, verdict=CAUGHT, key=kinship.key_of_harm(MEMORY, rules))
         if not failure:
             return found
@@ -112,9 +112,9 @@ class Tracker(contextlib.ExitStack):
         finding = Finding(lab, case, again)
         if not without:
             rules = list(self._alone(lab, case, matched, passing=False)) or matched
-            self.suspect = Suspect(finding, bare, rules, is_harm=True)
+            self.quarry = Quarry(finding, bare, rules, is_harm=True)
             return replace(found, key=kinship.key_of_harm(again.kind, rules))
-        self.suspect = Suspect(finding, bare)
+        self.quarry = Quarry(finding, bare)
         if key := kinship.key_of_message(again):
             return replace(found, key=key)
         with contextlib.suppress(OutOfTime):

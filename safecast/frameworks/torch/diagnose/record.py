@@ -1,0 +1,161 @@
+"""In the user's process: notes what torch.compile compiles, and the eager kernels that run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from safecast.diagnose.recorder import Entry, Recorder
+from safecast.diagnose.recording import COMPILING
+from safecast.frameworks.torch import private
+from safecast.frameworks.torch.calls import flattened, op_name
+from safecast.frameworks.torch.diagnose import kernels, reader
+from safecast.frameworks.torch.diagnose.program import Program, Step
+from safecast.frameworks.torch.diagnose.tensors import packed
+from safecast.frameworks.torch.self_check import around_compiles, graph
+from safecast.frameworks.torch.self_check.compiling import graph_to_check
+from safecast.frameworks.torch.self_check.moment import is_ordinary
+from safecast.frameworks.torch.self_check.variants import IS_COMPILING
+from safecast.guard.source import calling_line
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    """All the inputs or outputs of a call, which must be packed together to keep their overlaps."""
+
+    nbytes: int
+    pack: Callable[[], Any]
+
+
+def _save(
+    recorder: Recorder, entry: Entry, call: int, kind: str, values: Any, pack: Callable[[], Any]
+) -> None:
+    size = sum(x.nbytes for x in values if torch.is_tensor(x))
+    with private.without_modes():
+        recorder.save(entry, call, kind, [_Parcel(size, pack)], lambda parcel: parcel.pack())
+
+
+@contextlib.contextmanager
+def _busy(
+    recorder: Recorder, entry: Entry, call: int, is_harmless: Callable[[Exception], bool]
+) -> Iterator[None]:
+    """A harmless error passes without a note."""
+    passing = None
+    with recorder.busy(entry, call):
+        try:
+            yield
+        except Exception as error:
+            if not is_harmless(error):
+                raise
+            passing = error
+    if passing:
+        raise passing
+
+
+def attach(recorder: Recorder) -> None:
+    def compile_recorded(original: private.Function, *given: Any, **options: Any) -> Any:
+        found = graph_to_check(original, given, options)
+        if found is None:
+            return original(*given, **options)
+        token = IS_COMPILING.set(True)
+        try:
+            return _compile(recorder, lambda: original(*given, **options), *found)
+        finally:
+            IS_COMPILING.reset(token)
+
+    around_compiles(compile_recorded)
+    if hasattr(private.DispatchMode, "ignore_compile_internals"):
+        KernelTap(recorder).__enter__()
+    else:  # Dynamo would compile nothing under it
+        recorder.skip(Entry(), COMPILING, "eager kernels, which this torch cannot record")
+
+
+def _compile(
+    recorder: Recorder,
+    build: private.Function,
+    module: Any,
+    inputs: Sequence[Any],
+    options: Mapping[str, Any],
+) -> Any:
+    try:
+        if obstacle := graph.obstacle(module):
+            raise NotImplementedError(obstacle)
+        if not all(is_ordinary(x) for x in inputs if torch.is_tensor(x)):
+            raise NotImplementedError("its arguments are not all dense tensors and numbers")
+        text = reader.GraphReader(module, options)
+    except Exception as reason:  # the user's program must go on as it would have
+        entry = recorder.program(private.compiled_name(), b"", {})
+        recorder.skip(entry, COMPILING, str(reason))
+        return build()
+    entry = recorder.program(private.compiled_name(), pickle.dumps(text.program), {})
+    _save(recorder, entry, 1, "inputs", inputs, lambda: text.case(inputs))
+    with _busy(recorder, entry, COMPILING, private.is_meant_for_dynamo):
+        compiled = build()
+
+    def call(*arguments: Any) -> Any:
+        if private.has_fake(arguments):
+            return compiled(*arguments)
+        number = next(entry.calls)
+        if number > 1 and recorder.is_sampled(number):
+            _save(recorder, entry, number, "inputs", arguments, lambda: text.case(arguments))
+        with recorder.busy(entry, number):
+            returned = compiled(*arguments)
+        results = flattened([returned])
+        if recorder.is_sampled(number) and all(map(is_ordinary, results)):
+            _save(recorder, entry, number, "outputs", results, lambda: _each_packed(results))
+        return returned
+
+    return call
+
+
+def _each_packed(results: Sequence[Any]) -> list[Any]:
+    return [packed([x.detach()])[0] if torch.is_tensor(x) else None for x in results]
+
+
+class KernelTap(private.DispatchMode):  # type: ignore[misc]
+    """Calls of an op that are alike in types, layouts and rough sizes count as one program's."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._entries: dict[Any, Entry] = {}
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options, recorder = kwargs or {}, self._recorder
+        values = flattened([*args, *options.values()])
+        tensors = [x for x in values if torch.is_tensor(x)]
+        if not (tensors and kernels.computes(op) and all(map(is_ordinary, tensors))):
+            return op(*args, **options)
+        key = (os.getpid(), op, *map(_kind, values))
+        if key not in self._entries:
+            size = max(tensors, key=torch.numel).shape
+            outline = Program((), (Step(op_name(op), "", shape=tuple(size)),), ())
+            self._entries[key] = recorder.program(op_name(op), pickle.dumps(outline), {})
+        entry = self._entries[key]
+        number = next(entry.calls)
+        if recorder.is_sampled(number):
+            call = op, args, options, calling_line()
+            _save(recorder, entry, number, "inputs", tensors, lambda: reader.call_of_kernel(*call))
+        with _busy(recorder, entry, number, lambda _: True):  # a kernel that refuses is no fault
+            return op(*args, **options)
+
+
+def _kind(value: Any) -> Any:
+    if torch.is_tensor(value):
+        order = sorted(range(value.dim()), key=value.stride().__getitem__)
+        return value.dtype, value.numel().bit_length(), value.is_contiguous(), *order
+    if type(value) is float:
+        return value > 0, value < 0
+    return min(value, 4) if type(value) is int else str(value)
