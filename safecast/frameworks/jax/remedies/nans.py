@@ -6,12 +6,13 @@ import functools
 import itertools
 import math
 import operator
+from typing import Any
 
 from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.ir.builder import Site, Tensor
 from safecast.frameworks.jax.ir.dtypes import is_float
-from safecast.frameworks.jax.ir.ops import attributes_of, body_ops, integers, name_of
+from safecast.frameworks.jax.ir.ops import attributes_of, body_ops, integers, name_of, producer
 from safecast.frameworks.jax.remedies.reductions import (
     FEW_ELEMENTS,
     disguise_reducer,
@@ -20,6 +21,7 @@ from safecast.frameworks.jax.remedies.reductions import (
 )
 from safecast.frameworks.jax.remedies.widening import widen
 from safecast.table import TensorType
+from safecast.table.match import reaches
 
 _CHOOSING = ("clamp", "maximum", "minimum")
 
@@ -49,12 +51,24 @@ def keep_nan_by_order(site: Site) -> None:
     """
     for number, variable in itertools.permutations(site.operands):
         value = site.graph.constant(number.value)
-        if value is not None and not math.isnan(value):
+        if value is not None and not math.isnan(value) and not _ends_a_clamp(site, variable):
             hidden = site.full(TensorType(number.dtype, ()), value).barrier()
             site.set_operand(0, hidden.broadcast(number.shape, ()))
             site.set_operand(1, variable)
             return
     keep_nan(site)
+
+
+def _ends_a_clamp(site: Site, variable: Tensor) -> bool:
+    """YNNPACK makes one kernel of a minimum of a maximum, with an order of operands of its own."""
+
+    def step(value: Any) -> list[Any] | None:
+        op = producer(value)
+        if op is not None and name_of(op) == "maximum":
+            return None
+        return site.graph.aliases(value) or []
+
+    return site.name == "minimum" and reaches(variable.value, step, {})
 
 
 def _put_nan(site: Site, where: Tensor) -> None:

@@ -34,7 +34,7 @@ def literal(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Step:
+class Statement:
     op: str
     code: str
     name: str = ""
@@ -58,7 +58,7 @@ class Step:
 @dataclass(frozen=True)
 class Program:
     params: tuple[str, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Statement, ...]
     results: tuple[str, ...]
     """Expressions."""
     helpers: str = ""
@@ -85,8 +85,8 @@ class Program:
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
-    """A storage. Operands that overlap have the same one."""
+class Storage:
+    """Operands that overlap have the same one."""
 
     dtype: str
     length: int
@@ -100,7 +100,7 @@ class Memory:
 class Operand:
     """A tensor among a program's inputs. The other inputs are plain numbers."""
 
-    memory: Memory
+    memory: Storage
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int = 0
@@ -141,12 +141,12 @@ def with_program(case: TorchCase, **changes: Any) -> TorchCase:
     return Case(replace(case.program, **changes), case.inputs)
 
 
-def input_lines(case: TorchCase, stored: Callable[[Memory], str]) -> Iterator[str]:
+def input_lines(case: TorchCase, stored: Callable[[Storage], str]) -> Iterator[str]:
     """Assignments that make the inputs. `stored` gives an expression for a memory's data."""
     memories = [operand.memory for operand in operands_of(case).values()]
-    shared: dict[Memory, str] = {}
+    shared: dict[Storage, str] = {}
 
-    def made(memory: Memory, shape: tuple[int, ...]) -> str:
+    def made(memory: Storage, shape: tuple[int, ...]) -> str:
         if memory.recipe:
             text = memory.recipe.format(shape=shape, length=memory.length)
             return f"{text}.to(torch.{memory.dtype})"

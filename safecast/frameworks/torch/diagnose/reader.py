@@ -18,7 +18,13 @@ import torch
 from safecast.diagnose.model import Case
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.calls import SYMBOLS, dtype_name, flattened, op_name
-from safecast.frameworks.torch.diagnose.program import Operand, Program, Step, TorchCase, literal
+from safecast.frameworks.torch.diagnose.program import (
+    Operand,
+    Program,
+    Statement,
+    TorchCase,
+    literal,
+)
 from safecast.frameworks.torch.diagnose.tensors import annotation, packed
 from safecast.frameworks.torch.fx_view import example, line_of, node_name
 from safecast.frameworks.torch.self_check.graph import is_dynamic
@@ -143,7 +149,7 @@ def _program(module: Any, letter: str, helpers: list[str]) -> Program:
             raise NotImplementedError("it applies an autograd.Function")
         elif op and op not in _IDLE:
             steps.append(
-                Step(
+                Statement(
                     op,
                     _code(node, names.__getitem__),
                     "" if op == "setitem" else names[node],
@@ -178,7 +184,7 @@ class GraphReader:
             threads=torch.get_num_threads(),
         )
 
-    def _sizes(self, params: Sequence[str]) -> list[Step]:
+    def _sizes(self, params: Sequence[str]) -> list[Statement]:
         """Dynamo passes a dynamic size beside its tensor, and a replay must see them as one."""
         axes = {
             str(size): f"{name}.size({axis})"
@@ -188,7 +194,7 @@ class GraphReader:
         }
         pairs = zip(params, self._traced, strict=True)
         sizes = {name: axes.get(str(x)) for name, x in pairs if isinstance(x, torch.SymInt)}
-        return [Step("size", code, name, "number") for name, code in sizes.items() if code]
+        return [Statement("size", code, name, "number") for name, code in sizes.items() if code]
 
     def case(self, arguments: Sequence[Any]) -> TorchCase:
         values = [x.node.hint if isinstance(x, SYMBOLS) else x for x in arguments]
@@ -221,7 +227,7 @@ def call_of_kernel(
     code = f"{_function(op)}({_arguments(arguments, options, name)})"
     result, largest = f"v{len(tensors)}", max(tensors, key=torch.numel)
     fields = {**annotation(None, tensors), "shape": tuple(largest.shape)}
-    step = Step(op_name(op), code, result, **fields, line=line)
+    step = Statement(op_name(op), code, result, **fields, line=line)
     params = tuple(f"v{n}" for n in range(len(tensors)))
     program = Program(
         params, (step,), (result,), is_compiled=False, threads=torch.get_num_threads()

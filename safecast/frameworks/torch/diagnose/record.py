@@ -16,7 +16,7 @@ from safecast.diagnose.recording import COMPILING
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.calls import flattened, op_name
 from safecast.frameworks.torch.diagnose import kernels, reader
-from safecast.frameworks.torch.diagnose.program import Program, Step
+from safecast.frameworks.torch.diagnose.program import Program, Statement
 from safecast.frameworks.torch.diagnose.tensors import packed
 from safecast.frameworks.torch.self_check import around_compiles, graph
 from safecast.frameworks.torch.self_check.compiling import graph_to_check
@@ -141,7 +141,7 @@ class KernelTap(private.DispatchMode):  # type: ignore[misc]
         key = (os.getpid(), op, *map(_kind, values))
         if key not in self._entries:
             size = max(tensors, key=torch.numel).shape
-            outline = Program((), (Step(op_name(op), "", shape=tuple(size)),), ())
+            outline = Program((), (Statement(op_name(op), "", shape=tuple(size)),), ())
             self._entries[key] = recorder.program(op_name(op), pickle.dumps(outline), {})
         entry = self._entries[key]
         number = next(entry.calls)

@@ -12,8 +12,8 @@ from safecast.diagnose.model import Case, Inconclusive
 from safecast.diagnose.shrink import Shrinker
 from safecast.frameworks.torch.diagnose.bench import Workshop
 from safecast.frameworks.torch.diagnose.program import (
-    Memory,
     Operand,
+    Storage,
     TorchCase,
     dense_strides,
     literal,
@@ -45,22 +45,22 @@ _FLOATS = (
 _INTEGERS = ("torch.randint(2, {shape})", SMALL, f"({DISTINCT} + 1)", "torch.zeros({shape})")
 
 
-def _recipes(memory: Memory) -> tuple[str, ...]:
+def _recipes(memory: Storage) -> tuple[str, ...]:
     return _FLOATS if "float" in memory.dtype or "complex" in memory.dtype else _INTEGERS
 
 
-def _with_memories(case: TorchCase, new: Mapping[Memory, Memory]) -> TorchCase:
+def _with_memories(case: TorchCase, new: Mapping[Storage, Storage]) -> TorchCase:
     operands = operands_of(case).items()
     return with_inputs(
         case, {n: replace(x, memory=new.get(x.memory, x.memory)) for n, x in operands}
     )
 
 
-def _made_up(memory: Memory, recipe: str, is_private: bool = False) -> Memory:
-    return Memory(memory.dtype, memory.length, recipe=recipe, is_private=is_private)
+def _made_up(memory: Storage, recipe: str, is_private: bool = False) -> Storage:
+    return Storage(memory.dtype, memory.length, recipe=recipe, is_private=is_private)
 
 
-def _stored(case: TorchCase) -> list[Memory]:
+def _stored(case: TorchCase) -> list[Storage]:
     return list({x.memory: None for x in operands_of(case).values() if not x.memory.recipe})
 
 
@@ -74,7 +74,7 @@ def make_up_values(shrinker: Shrinker) -> None:
                 break
 
 
-def _stand_ins(workshop: Workshop, memory: Memory) -> Iterator[Memory]:
+def _stand_ins(workshop: Workshop, memory: Storage) -> Iterator[Storage]:
     yield from (_made_up(memory, recipe) for recipe in _recipes(memory))
     if memory.length > _LONGEST_INDEX:
         with contextlib.suppress(Exception):  # complex numbers have no order

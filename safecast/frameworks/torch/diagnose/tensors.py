@@ -10,8 +10,8 @@ import torch
 from safecast.frameworks.torch.calls import SYMBOLS, dtype_name, flattened, hint_of
 from safecast.frameworks.torch.diagnose.program import (
     IMPORTS,
-    Memory,
     Operand,
+    Storage,
     TorchCase,
     input_lines,
     literal,
@@ -43,7 +43,7 @@ def packed(values: Sequence[Any]) -> list[Any]:
         starts, ends = zip(*map(span, tensors), strict=True)
         start = min(starts) // _ALIGNMENT * _ALIGNMENT  # a batch may be a slice of a data set
         data = memory(tensors[0])[start : max(ends)].numpy().tobytes()
-        shared = Memory(dtype_name(dtype), len(data) // size, data)
+        shared = Storage(dtype_name(dtype), len(data) // size, data)
         for n, x in zip(group, tensors, strict=True):
             offset = x.storage_offset() - start // size if x.numel() else 0
             needs_gradient = x.requires_grad and torch.is_grad_enabled()
@@ -52,7 +52,7 @@ def packed(values: Sequence[Any]) -> list[Any]:
     return found
 
 
-def elements(stored: Memory) -> Any:
+def elements(stored: Storage) -> Any:
     dtype = getattr(torch, stored.dtype)
     if not stored.data:
         return torch.empty(0, dtype=dtype)
@@ -60,7 +60,7 @@ def elements(stored: Memory) -> Any:
 
 
 def inputs_in_words(case: TorchCase) -> list[str]:
-    def spelled(stored: Memory) -> str:
+    def spelled(stored: Storage) -> str:
         return f"torch.tensor({literal(elements(stored).tolist())}, dtype=torch.{stored.dtype})"
 
     return list(input_lines(case, spelled))
@@ -70,7 +70,7 @@ def unpacked(case: TorchCase) -> list[Any]:
     """Also seeds torch, so that what is made up is the same as in a probe or reproducer."""
     names = namespace()
 
-    def stored(each: Memory) -> str:
+    def stored(each: Storage) -> str:
         names[key := f"data{len(names)}"] = elements(each)
         return key
 
@@ -85,7 +85,7 @@ def unpacked(case: TorchCase) -> list[Any]:
 
 
 def annotation(result: Any, operands: Sequence[Any]) -> dict[str, Any]:
-    """The fields of a `Step` that tell of its values, which may be live or traced."""
+    """The fields of a `Statement` that tell of its values, which may be live or traced."""
     results = [x for x in flattened([result]) if torch.is_tensor(x)]
     tensors = [x for x in flattened(operands) if torch.is_tensor(x)] + results[:1]
     is_number = isinstance(result, (int, float, *SYMBOLS))
@@ -96,7 +96,7 @@ def annotation(result: Any, operands: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-def extremes(stored: Memory) -> list[float]:
+def extremes(stored: Storage) -> list[float]:
     """A few of its values, from the least to the greatest."""
     ordered = elements(stored).sort().values
     return list(dict.fromkeys(ordered[torch.linspace(0, len(ordered) - 1, 5).long()].tolist()))
