@@ -99,10 +99,7 @@ def _plan(args: argparse.Namespace) -> HuntPlan:
     from safecast.hunt.generator import SOURCES
     from safecast.hunt.model import HuntPlan
 
-    parts = {
-        name: each.part("hunt") for name, each in all_frameworks().items() if each.has_part("hunt")
-    }
-    hunted = [name for name, part in parts.items() if hasattr(part, "GENERATOR")]
+    hunted = [name for name, each in all_frameworks().items() if each.has_part("hunt")]
     if args.framework not in hunted:
         raise SafecastError(f"--framework: {unknown('framework', args.framework, hunted)}")
     shard = re.fullmatch(r"(\d{1,9})/(\d{1,9})", args.shard)

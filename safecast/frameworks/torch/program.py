@@ -117,7 +117,7 @@ def _checked(name: str, home: str = "") -> str:
     plain = name.removesuffix("_")
     is_listed = not _FUNCTIONS.isdisjoint((name, plain)) or name in _PYTHON_ONLY.split()
     source = getattr(getattr(torch.nn.functional, name, None), "__module__", "")
-    is_layer = source == torch.nn.functional.__name__ and not name.startswith("_")
+    is_layer = source in ("torch.nn.functional", "torch._C._nn") and not name.startswith("_")
     op = f"{home.partition('.')[2]}_{name}" if "." in home else name
     is_op = not name.startswith("__") and plain not in _BEYOND_TENSORS and private.overloads(op)
     if not (is_listed or is_layer or is_op):

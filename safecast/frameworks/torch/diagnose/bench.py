@@ -24,13 +24,13 @@ class Workshop:
     backend: Backend[Any]
 
     def run(self, function: str, *arguments: Any, guarded: bool = True, steps: int = 0) -> Any:
-        """`function` is "module:name", within this package. Raises CallFailed."""
+        """`function` is "module:name", in full or within this package. Raises CallFailed."""
         settings, session = self.backend.settings, self.backend.session
         settings = replace(settings, mode="fix", disable_all=settings.disable_all or not guarded)
         return session.call(
             f"{PACKAGE}.runner:under",
             settings,
-            f"{PACKAGE}.{function}",
+            function if "." in function else f"{PACKAGE}.{function}",
             *arguments,
             timeout=session.hang_after + _SECONDS_TO_START + _SECONDS_A_STEP * steps,
             env={"PATH": os.environ.get("PATH", "")},  # apart from other frameworks' sandboxes

@@ -95,7 +95,9 @@ def _function(target: Any) -> str:
         return f"aten.{name}" if space == "aten" else f"torch.ops.{space}.{name}"
     short = name.partition("_")[2] if name.startswith(("fft_", "linalg_", "special_")) else name
     for prefix, home in _HOMES.items():
-        if found := [n for n in (name, short) if getattr(home, n, None) is target]:
+        if found := [
+            n for n in (name, short, name.replace("_", "")) if getattr(home, n, None) is target
+        ]:
             return f"{prefix}.{found[0]}"
     if getattr(builtins, name, None) is target:
         return str(name)
@@ -162,10 +164,14 @@ def _program(module: Any, letter: str, helpers: list[str]) -> Program:
     return Program(params, tuple(steps), tuple(results))
 
 
+def program_of(module: Any) -> Program:
+    helpers: list[str] = []
+    return replace(_program(module, "v", helpers), helpers="\n".join(helpers))
+
+
 class GraphReader:
     def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
-        helpers: list[str] = []
-        program = _program(module, "v", helpers)
+        program = program_of(module)
         nodes = module.graph.find_nodes(op="placeholder")
         self._traced = [example(node) for node in nodes]
         self._floats = {n for n, node in enumerate(nodes) if _is_python_float(node)}
@@ -176,7 +182,6 @@ class GraphReader:
         self.program = replace(
             program,
             steps=(*self._sizes(program.params), *steps),
-            helpers="\n".join(helpers),
             is_dynamic=is_dynamic(module),
             autocast=dtype_name(torch.get_autocast_dtype("cpu")) if is_cast else None,
             options=tuple((k, v) for k, v in settings.items() if not isinstance(v, str)),

@@ -1,0 +1,105 @@
+"""Random graphs, fragments of models and variations of probes."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from random import Random
+from typing import Any
+
+import torch
+
+from safecast.diagnose.model import Inconclusive
+from safecast.frameworks.torch.diagnose.program import TorchCase
+from safecast.frameworks.torch.hunt import moves, mutations, templates, values
+from safecast.frameworks.torch.hunt.sketch import Sketch
+
+_TRIES = 50
+_KERNEL_SHARE = 0.3
+
+
+def draw(source: str, seed: str, probe: Mapping[str, Any] | None) -> tuple[TorchCase, str]:
+    """With the name of the fragment, if it is one."""
+    chance = Random(f"{source} {seed}")
+    is_kernel = chance.random() < _KERNEL_SHARE
+    torch.set_num_threads(1)
+    for _ in range(_TRIES):
+        with contextlib.suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if probe:
+                return _variation(chance, probe), ""
+            if source == "models":
+                return _fragment(chance)
+            return (_kernel if is_kernel else _graph)(chance), ""
+    raise Inconclusive("no valid program was drawn")
+
+
+def _settings(chance: Random) -> dict[str, Any]:
+    return {"is_dynamic": chance.random() < 0.15, "threads": chance.choice((1, 1, 2))}
+
+
+def _grow(sketch: Sketch, count: int, *, may_branch: bool = True) -> None:
+    """Mostly from the last result, so that chains form which a compiler can fuse."""
+    chance, last = sketch.chance, sketch.tensors[-1]
+    for _ in range(count):
+        if may_branch and (chance.random() < 0.3 or sketch.live[last].numel() == 1):
+            last = chance.choice(sketch.tensors)
+        (group,) = chance.choices(moves.GROUPS, moves.SHARES)
+        tries = (templates.apply(sketch, chance.choice(group), last) for _ in range(4))
+        last = next(filter(None, tries), last)
+
+
+def _graph(chance: Random) -> TorchCase:
+    sketch = Sketch(chance, is_wild=chance.random() < 0.3, has_gradients=chance.random() < 0.25)
+    for _ in range(chance.choice((1, 2, 2))):
+        dtype = chance.choice(values.FLOATS if sketch.has_gradients else values.DTYPES)
+        sketch.new(values.shape(chance), getattr(torch, dtype))
+    # A compile takes about as long for a dozen ops as for one.
+    _grow(sketch, chance.randint(6, 14))
+    return sketch.case(chance.choices(sketch.tensors, k=1), **_settings(chance))
+
+
+def _kernel(chance: Random) -> TorchCase:
+    """One op, uncompiled."""
+    sketch = Sketch(chance, is_wild=chance.random() < 0.7, has_gradients=False)
+    dtype = getattr(torch, chance.choice(("float32", "float32", "bfloat16", "float16")))
+    template = chance.choice([*moves.POINTWISE, *moves.REDUCING, *moves.LAYERS])
+    templates.apply(sketch, template, sketch.new(values.shape(chance), dtype))
+    # In float64 a number in the code, or in a mix of dtypes, would be another number.
+    if any(x.dtype != dtype for x in sketch.inputs.values()) or "{c}" in template:
+        raise ValueError("it has no one reference")
+    return sketch.case(is_compiled=False)
+
+
+def _fragment(chance: Random) -> tuple[TorchCase, str]:
+    sketch = Sketch(chance, is_wild=False, has_gradients=chance.random() < 0.6)
+    last: str | None = sketch.new(
+        chance.choices(values.SIZES[:-4], k=3), getattr(torch, chance.choice(values.FLOATS))
+    )
+    names = chance.sample(sorted(moves.FRAGMENTS), chance.choice((1, 1, 2)))
+    for name in names:
+        last = templates.apply(sketch, " ".join(moves.FRAGMENTS[name].split()), str(last))
+        if last is None:
+            raise ValueError("it does not suit those sizes")
+    _grow(sketch, chance.randint(0, 2), may_branch=False)
+    autocast = "bfloat16" if chance.random() < 0.1 else None
+    return sketch.case(autocast=autocast, **_settings(chance)), ", ".join(names)
+
+
+def _variation(chance: Random, probe: Mapping[str, Any]) -> TorchCase:
+    is_compiled = probe.get("compiled", True)
+    has_gradients = is_compiled and (probe.get("gradient", False) or chance.random() < 0.1)
+    sketch = Sketch(chance, is_wild=False, has_gradients=has_gradients)
+    results = mutations.write_varied(sketch, probe, may_feed=is_compiled)
+    if not is_compiled:
+        return sketch.case(results, is_compiled=False)
+    _grow(sketch, chance.choice((0, 0, 1, 2)), may_branch=False)
+    settings = _settings(chance)
+    return sketch.case(
+        results if chance.random() < 0.7 else (),
+        is_dynamic=probe.get("dynamic") or settings["is_dynamic"],
+        threads=probe.get("threads", settings["threads"]),
+        autocast=probe.get("autocast"),
+        options=tuple(probe.get("options", {}).items()),
+    )
