@@ -37,6 +37,7 @@ _HOMES = {
     "aten": torch.ops.aten,
     **{f"torch.{name}": getattr(torch, name) for name in ("fft", "linalg", "special")},
 }
+_MODULES_OF_LAYERS = (torch.nn.functional.__name__, torch.nn.functional.logsigmoid.__module__)
 _PROPERTIES = ("T", "mT", "H", "mH", "real", "imag", "shape", "dtype")
 _DTYPES = "bool uint8 int8 int16 int32 int64 bfloat16 float16 float32 float64 complex64 complex128"
 _LAYOUTS = "channels_last channels_last_3d contiguous_format preserve_format strided"
@@ -117,7 +118,7 @@ def _checked(name: str, home: str = "") -> str:
     plain = name.removesuffix("_")
     is_listed = not _FUNCTIONS.isdisjoint((name, plain)) or name in _PYTHON_ONLY.split()
     source = getattr(getattr(torch.nn.functional, name, None), "__module__", "")
-    is_layer = source in ("torch.nn.functional", "torch._C._nn") and not name.startswith("_")
+    is_layer = source in _MODULES_OF_LAYERS and not name.startswith("_")
     op = f"{home.partition('.')[2]}_{name}" if "." in home else name
     is_op = not name.startswith("__") and plain not in _BEYOND_TENSORS and private.overloads(op)
     if not (is_listed or is_layer or is_op):

@@ -1,0 +1,109 @@
+"""`verify`, `diagnose` and `hunt` on the real PyTorch."""
+
+import json
+
+import pytest
+
+from safecast.diagnose.session import Session
+from safecast.frameworks.torch.diagnose.program import operands_of
+from safecast.frameworks.torch.hunt import GENERATOR
+from safecast.guard.decide import load_table
+from safecast.guard.settings import Settings
+from safecast.hunt.generator import SOURCES
+
+pytestmark = pytest.mark.usefixtures("compiler")
+
+
+@pytest.fixture
+def command(python):
+    def run(name, *arguments):
+        done = python("-m", "safecast", name, "--json", *arguments)
+        assert done.stdout, done.stderr
+        return done.returncode, json.loads(done.stdout)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "program"),
+    [
+        (
+            "inductor-avg-pool-gradient-in-ceil-mode",
+            """
+            step = torch.compile(lambda x: F.avg_pool2d(x.tanh(), 3, 2, ceil_mode=True).sin())
+            step((secret * torch.rand(1, 1, 6, 6)).requires_grad_()).sum().backward()
+            """,
+        ),
+        ("aten-histc-counts-in-half", "(secret * torch.ones(3000)).half().histc(2, 0, 4)"),
+    ],
+    ids=["compiled gradient", "eager kernel"],
+)
+def test_diagnose_goes_from_script_to_rule(command, python, write, needs_fault, fault, program):
+    needs_fault(fault)
+    lines = ["import torch, torch.nn.functional as F", "secret = 0.987654", *program.splitlines()]
+    script = write("private_model.py", "\n".join(map(str.strip, lines)))
+    code, report = command("diagnose", "--ignore-table", "--out", "found", script)
+    assert (code, report["verdict"]) == (0, "cured")
+    assert len(report["faults"][0]["ops"]) == 1
+    folder = script.parent / "found"
+    written = "".join(path.read_text() for path in folder.iterdir())
+    assert "private_model" not in written and "98765" not in written
+    assert python(folder / "reproducer.py").returncode == 1
+    own = {"SAFECAST_RULES": str(folder / "rule.toml"), "SAFECAST_IGNORE_TABLE": "1"}
+    assert python("-m", "safecast", "run", folder / "reproducer.py", **own).returncode == 0
+
+
+def test_a_users_own_bug_gets_no_rule(command, write):
+    script = write("bug.py", "import torch; torch.compile(torch.mm)(*[torch.ones(2, 3)] * 2)")
+    code, report = command("diagnose", "--ignore-table", "--out", "found", script)
+    assert (code, report["verdict"], report["files"]) == (3, "own bug", [])
+
+
+def test_verify_passes_healthy_training(command, write):
+    script = write("train.py", """
+        import torch
+        from torch import nn
+        model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Linear(32, 1))
+        torch.compile(model)(torch.randn(16, 8)).square().mean().backward()
+    """)  # fmt: skip
+    code, report = command("verify", script)
+    assert (code, report["findings"]) == (0, [])
+    assert report["coverage"] > 0.9
+
+
+def test_a_seed_draws_the_same_program_in_any_process():
+    def drawn(seeds):
+        with Session(600, 60) as session:
+            generator = GENERATOR(session, load_table(Settings()).of("torch"))
+            cases = {(s, n): generator.draw(s, n).case for n in seeds for s in SOURCES}
+        return {
+            key: (case.program, *(x.memory.data for x in operands_of(case).values()))
+            for key, case in cases.items()
+        }
+
+    first = drawn("abcd")
+    assert first == drawn("dcba")
+    assert len(set(first.values())) == len(first)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "(x * inf).long()",
+        "x.expand(2, 4).t().copy_(x[:, None])",
+        "x[::2][1:].copy_(x[::2][:1])",
+        "x.index_put_([tensor([1, 1])], x[:2].clone())",
+    ],
+)
+def test_a_hunt_draws_nothing_that_torch_leaves_undefined(line):
+    from safecast.frameworks.torch import program
+    from safecast.frameworks.torch.hunt.referee import Referee, Undefined
+
+    with pytest.raises(Undefined), Referee():
+        program.run(line, {"x": program.distinct(4)})
+
+
+def test_a_seeded_hunt_meets_no_miss_and_no_harm(command):
+    _, summary = command("hunt", "--framework", "torch", "--jobs", 1, "--out", "o", "--programs", 8)
+    assert [each for each in summary["findings"] if each["verdict"] != "new"] == []
+    assert summary["verdicts"]["not judged"] <= 2, summary["not_judged"]
