@@ -16,8 +16,9 @@ import dataclasses
 import itertools
 import json
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any
+from typing import Any, NamedTuple
 
 from safecast.frameworks import all_frameworks
 from safecast.guard.decide import load_table
@@ -58,26 +59,35 @@ def merge(record: Record, cpu: str, release: str, cell: dict[str, Any]) -> None:
             each.rules[name] = "".join(marks.get(r, NOT_RUN) for r in record.releases)
 
 
-def disagreements(framework: str, record: Record) -> list[str]:
-    found = []
+class Mismatch(NamedTuple):
+    cpu: str
+    release: str
+    rule: str
+    measurement: Measurement
+    problem: str
+
+
+def mismatches(framework: str, record: Record) -> Iterator[Mismatch]:
     for cpu, entry in record.cpus.items():
         machine = Host(entry.arch, "linux", frozenset(entry.features.split()))
         for column, release in enumerate(record.releases):
             facts = all_frameworks()[framework].describe(machine, release)
             for name, marks in entry.rules.items():
-                if mark := marks[column : column + 1].strip():
-                    is_active = why_unaffected(TABLE.rules[name], facts) is None
-                    if (
-                        TABLE.rules[name].evidence == "reported"
-                        and mark == Measurement.ABSENT.value
-                    ):
-                        continue  # it was seen on some other machine
-                    if problem := _PROBLEMS.get((Measurement(mark), is_active)):
-                        found.append(f"{cpu} {release}: the fault of {name} {problem}")
-    return found
+                if not (mark := marks[column : column + 1].strip()):
+                    continue
+                rule, measurement = TABLE.rules[name], Measurement(mark)
+                if rule.evidence == "reported" and measurement is Measurement.ABSENT:
+                    continue  # it was seen on some other machine
+                if problem := _PROBLEMS.get((measurement, why_unaffected(rule, facts) is None)):
+                    yield Mismatch(cpu, release, name, measurement, problem)
 
 
-def _release_in(python: lab.Interpreter, framework: str) -> str:
+def disagreements(framework: str, record: Record) -> list[str]:
+    found = mismatches(framework, record)
+    return [f"{m.cpu} {m.release}: the fault of {m.rule} {m.problem}" for m in found]
+
+
+def release_in(python: lab.Interpreter, framework: str) -> str:
     code = "import sys, importlib.metadata as m; print(m.version(sys.argv[1]).split('+')[0])"
     done = python.run("-c", code, all_frameworks()[framework].distribution)
     done.check_returncode()
@@ -100,7 +110,7 @@ def main() -> int:
     ids = args.rule or [rule.id for rule in TABLE.of(framework)]
     variables = {"PYTHONPATH": str(lab.CHECKOUT)}
     pythons = [lab.Interpreter([path], variables) for path in args.python or ()]
-    given = {("native", _release_in(python, framework)): python for python in pythons}
+    given = {("native", release_in(python, framework)): python for python in pythons}
     cells = given or itertools.product(args.cpu, args.release or Record.read(framework).releases)
 
     def run(cpu: str, release: str) -> dict[str, Any]:
