@@ -34,7 +34,7 @@ def command(python):
             step((secret * torch.rand(1, 1, 6, 6)).requires_grad_()).sum().backward()
             """,
         ),
-        ("aten-histc-counts-in-half", "(secret * torch.ones(3000)).half().histc(2, 0, 4)"),
+        ("aten-histc-counts-in-half", "(secret * torch.ones(300_000)).bfloat16().histc(2, 0, 4)"),
     ],
     ids=["compiled gradient", "eager kernel"],
 )

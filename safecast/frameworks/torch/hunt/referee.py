@@ -27,8 +27,8 @@ class Referee(private.DispatchMode):  # type: ignore[misc]
             _check_write(flattened(args[:1]), flattened(args[1:]))
         if name == "copy":
             _check_cast(args[1], args[0].dtype)
-        elif given.get("dtype") and args:
-            _check_cast(args[0], given["dtype"] if not op.is_view else None)
+        elif isinstance(given.get("dtype"), torch.dtype) and args and not op.is_view:
+            _check_cast(args[0], given["dtype"])
         if name in _SCATTERING and not given.get("accumulate"):
             _check_places(op, args, given)
         if name in _CHOOSING and args[0].requires_grad and _has_ties(args[0]):
@@ -53,7 +53,7 @@ def _check_write(targets: list[Any], sources: list[Any]) -> None:
 
 
 def _check_cast(source: Any, dtype: Any) -> None:
-    if dtype in (None, torch.bool) or dtype.is_floating_point or dtype.is_complex:
+    if dtype == torch.bool or dtype.is_floating_point or dtype.is_complex:
         return
     if is_inexact(source):
         limits, values = torch.iinfo(dtype), source.real.double()
