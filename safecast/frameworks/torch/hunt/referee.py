@@ -57,7 +57,7 @@ def _check_cast(source: Any, dtype: Any) -> None:
         return
     if is_inexact(source):
         limits, values = torch.iinfo(dtype), source.real.double()
-        if not ((values > limits.min - 1) & (values < limits.max)).all():
+        if not ((values > limits.min - 1.0) & (values < float(limits.max))).all():
             raise Undefined("no such integer")
 
 
