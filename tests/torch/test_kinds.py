@@ -40,6 +40,10 @@ KINDS = {
         HEADS,
         ATTEND.format("q.transpose(1, 2)", "k.permute(2, 1, 0, 3).transpose(2, 3)"),
     ),
+    "overlap that moves": (
+        ["x = distinct(8); y = x[:4]", "y = x[4:]", "y = distinct(4)"],
+        "y.mul_(2); x + 1",
+    ),
     "changing delta": (
         ["x = integers(8); s = 1.5", "s = 2.5", "s = 3.5"],
         "huber_loss(x * s, x.flip(0), delta=s + 0.1)",

@@ -41,6 +41,8 @@ class Compilation:
     has_returned: bool = False
     """The backward graph is compiled later, when it is first needed."""
     leaves_uncompiled: bool = False
+    overlapping: list[int] = field(default_factory=list)
+    """The positions of the inputs whose overlap each call must check."""
     saves_random: bool = False
     kept_whole: set[Any] = field(default_factory=set)
     settings: list[Callable[[], Any]] = field(default_factory=list)

@@ -24,6 +24,7 @@ from safecast.frameworks.torch.fx_view import graph_modules
 from safecast.frameworks.torch.mishaps import surviving, warn_unguarded
 from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.remedies.graph import conceal_again, fallback, random_values, reveal
+from safecast.frameworks.torch.remedies.source import while_overlap_holds
 from safecast.frameworks.torch.source_graph import SourceGraph
 from safecast.frameworks.torch.stages import Stages, stage_of
 
@@ -99,6 +100,8 @@ def _compile_guarded(compilation: Compilation, original: Function, call: Any) ->
             stack.enter_context(setting())
         compiled = original(*call.args, **call.kwargs)
     compilation.has_returned = True
+    if compilation.overlapping and private.is_called_by_dynamo():
+        return while_overlap_holds(compilation, compiled, call.args[1])
     return compiled
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from typing import Any
 
 import torch
@@ -37,6 +38,16 @@ def _storage(node: Any) -> Any:
 
 
 class SourceGraph(FxView):
+    def __init__(self, graph: Any) -> None:
+        super().__init__(graph)
+        inputs = graph.find_nodes(op="placeholder")
+        sharers = Counter(map(_storage, inputs))
+        written = {_storage(target) for _, target in self._writes} - {None}
+        self.ops += [x for x in inputs if sharers[_storage(x)] > 1 and _storage(x) in written]
+
+    def name(self, op: Any) -> str:
+        return "overlapping_input" if op.op == "placeholder" else node_name(op)
+
     def attribute(self, op: Any, name: str) -> Attribute:
         if name == "written_through":
             return truth(self._is_written_through(op))

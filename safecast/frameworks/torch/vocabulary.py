@@ -62,10 +62,10 @@ _OTHERS = _words(f"""
     linalg_vector_norm linspace logcumsumexp logsumexp max max_pool2d_with_indices
     max_pool2d_with_indices_backward max_pool3d_with_indices mean min mm multi_margin_loss
     multilabel_margin_loss multilabel_margin_loss_forward mv native_batch_norm native_group_norm
-    native_layer_norm nll_loss_forward prod reflection_pad1d reflection_pad2d replication_pad1d
-    replication_pad2d scalar_tensor searchsorted sort std sum topk tril triu upsample_bicubic2d
-    upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d var var_mean
-    xor_sum {_FLASH} {_FLASH}_backward
+    native_layer_norm nll_loss_forward overlapping_input prod reflection_pad1d reflection_pad2d
+    replication_pad1d replication_pad2d scalar_tensor searchsorted sort std sum topk tril triu
+    upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    var var_mean xor_sum {_FLASH} {_FLASH}_backward
 """)
 _GROUPS = {
     "elementwise": ELEMENTWISE,
@@ -148,6 +148,9 @@ _REMEDIES = {
         "source.remove_dropout", "nothing", ops=_DROPOUTS, preconditions={"training": "false"}
     ),
     "trace-anew": RemedySpec("source.trace_anew", "each process traces the graph", "program"),
+    "check-overlap": RemedySpec(
+        "source.check_overlap", "each process traces the graph", "program", ("overlapping_input",)
+    ),
     "inductor-options": RemedySpec(
         "source.set_options", "what the options cost", "program", required={"options": dict}
     ),

@@ -41,6 +41,25 @@ def trace_anew(compilation: Compilation, node: Any, rule: Rule) -> None:
     compilation.settings.append(private.no_autograd_cache)
 
 
+def check_overlap(compilation: Compilation, node: Any, rule: Rule) -> None:
+    """The code holds only for inputs that overlap as these do. Other calls run op by op."""
+    trace_anew(compilation, node, rule)
+    inputs = compilation.module.graph.find_nodes(op="placeholder")
+    if node in inputs:  # else it is within a branch or a checkpoint
+        compilation.overlapping.append(inputs.index(node))
+
+
+def while_overlap_holds(compilation: Compilation, compiled: Any, examples: Sequence[Any]) -> Any:
+    def placement(inputs: Sequence[Any]) -> list[tuple[int, Any]]:
+        tensors = [inputs[n] for n in compilation.overlapping]
+        storages = [id(x.untyped_storage()) for x in tensors]
+        pairs = zip(storages, tensors, strict=True)
+        return [(storages.index(storage), x.storage_offset()) for storage, x in pairs]
+
+    traced, plain = placement(examples), compilation.module.forward
+    return lambda *inputs: (compiled if placement(inputs) == traced else plain)(*inputs)
+
+
 def set_options(
     compilation: Compilation, node: Any, rule: Rule, options: Mapping[str, Any]
 ) -> None:
