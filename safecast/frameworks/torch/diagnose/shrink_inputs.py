@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from safecast.diagnose.model import Case, Inconclusive
@@ -27,6 +27,7 @@ SMALL = "torch.randint(-4, 5, {shape})"
 DISTINCT = "torch.randperm({length}).view({shape})"
 _LONGEST_AXIS, _VECTOR = 40, 16
 _LONGEST_INDEX = 64
+_SCATTERING = re.compile(r"setitem|(index_copy|index_put|put|scatter)_?")
 
 
 def among(values: list[float]) -> str:
@@ -66,17 +67,23 @@ def _stored(case: TorchCase) -> list[Storage]:
 
 def make_up_values(shrinker: Shrinker) -> None:
     """The code is compiled by now, so each try is quick."""
-    everything = {m: _made_up(m, _recipes(m)[0]) for m in _stored(shrinker.case)}
+    scatters = any(_SCATTERING.fullmatch(step.op) for step in shrinker.case.program.steps)
+
+    def recipes(memory: Storage) -> tuple[str, ...]:
+        """What a scatter gives is undefined if an index comes twice."""
+        return (DISTINCT,) if scatters and memory.dtype == "int64" else _recipes(memory)
+
+    everything = {m: _made_up(m, recipes(m)[0]) for m in _stored(shrinker.case)}
     shrinker.attempt(_with_memories(shrinker.case, everything))
     for memory in _stored(shrinker.case):
-        for new in _stand_ins(Workshop(shrinker.backend), memory):
+        for new in _stand_ins(Workshop(shrinker.backend), memory, recipes(memory)):
             if shrinker.attempt(_with_memories(shrinker.case, {memory: new})):
                 break
 
 
-def _stand_ins(workshop: Workshop, memory: Storage) -> Iterator[Storage]:
-    yield from (_made_up(memory, recipe) for recipe in _recipes(memory))
-    if memory.length > _LONGEST_INDEX:
+def _stand_ins(workshop: Workshop, memory: Storage, recipes: Sequence[str]) -> Iterator[Storage]:
+    yield from (_made_up(memory, recipe) for recipe in recipes)
+    if memory.length > _LONGEST_INDEX and recipes == _recipes(memory):
         with contextlib.suppress(Exception):  # complex numbers have no order
             yield _made_up(memory, among(workshop.run("tensors:extremes", memory)), True)
 
