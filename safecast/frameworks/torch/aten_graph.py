@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.calls import as_attribute, op_name, truth
+from safecast.frameworks.torch.calls import as_attribute, hint_of, op_name, truth
 from safecast.frameworks.torch.fx_view import FxView, example, node_name
 from safecast.frameworks.torch.vocabulary import ELEMENTWISE, MOVING, SCATTERS, VIEWS
 from safecast.table.graph import UNKNOWN, Attribute
@@ -290,7 +290,29 @@ def _of_temporary_view(view: AtenGraph, op: Any) -> Attribute:
     return truth(any(root is not operand and root.op != "placeholder" for operand, root in bases))
 
 
+def _broadcasts_dynamic(view: AtenGraph, op: Any) -> Attribute:
+    if not torch.is_tensor(result := example(op)):
+        return ()
+    operands = filter(torch.is_tensor, example(view.operands(op)))
+    pairs = (
+        pair for x in operands for pair in zip(x.shape[::-1], result.shape[::-1], strict=False)
+    )
+    return truth(any(type(n) is not int and hint_of(n) == 1 != hint_of(m) for n, m in pairs))
+
+
+def _one_column(view: AtenGraph, op: Any) -> Attribute:
+    if node_name(op) not in SCATTERS:
+        return ()
+    shape, place = example(op.args[0]).shape, op.args[1]
+    if isinstance(place, (list, tuple)):
+        index = place[-1] if len(place) == len(shape) else None
+    else:
+        index = op.args[2] if shape and place in (-1, len(shape) - 1) else None
+    return truth(_is_node(index) and (hint_of(shape[-1]) == 1 or view._constant(index) is not None))
+
+
 _ATTRIBUTES: Mapping[str, Callable[[AtenGraph, Any], Attribute]] = {
+    "broadcasts_dynamic": _broadcasts_dynamic,
     "constant": _constant_operands,
     "copy_of": AtenGraph._copy_of,
     "destination": AtenGraph._destination,
@@ -299,6 +321,7 @@ _ATTRIBUTES: Mapping[str, Callable[[AtenGraph, Any], Attribute]] = {
     "memory_budget": lambda view, op: [view._memory_budget],
     "of_temporary_view": _of_temporary_view,
     "on_changed_input": AtenGraph._on_changed_input,
+    "one_column": _one_column,
     "origin": _origin,
     "rereads": AtenGraph._rereads,
     "stores": AtenGraph._stores,

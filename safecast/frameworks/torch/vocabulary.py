@@ -106,8 +106,9 @@ _ATTRIBUTES = {
     ),
     **dict.fromkeys(
         _words("""
-            covers_operand equal_strides escapes finite last_axis of_temporary_view on_changed_input
-            rounds_scale shares_writes training written_through
+            broadcasts_dynamic covers_operand equal_strides escapes finite last_axis
+            of_temporary_view on_changed_input one_column rounds_scale shares_writes training
+            written_through
         """),
         TRUTH,
     ),
@@ -134,7 +135,9 @@ _REMEDIES = {
     "conceal": RemedySpec("graph.conceal", "the rewrites that would have matched the op"),
     "fallback": RemedySpec("graph.fallback", "the op is a call of its own, and is not fused"),
     "copy-operands": RemedySpec(
-        "graph.copy_operands", "a copy of each", optional={"operands": list[int]}
+        "graph.copy_operands",
+        "a copy of each",
+        optional={"operands": list[int], "contiguous": bool},
     ),
     "restride-base": RemedySpec(
         "graph.restride_base", "the whole base is computed", ops=("as_strided",)

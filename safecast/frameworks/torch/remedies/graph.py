@@ -59,20 +59,23 @@ def conceal_again(compilation: Compilation, module: Any) -> None:
         module.recompile()
 
 
-def copy_operands(compilation: Compilation, node: Any, operands: Sequence[int] = ()) -> None:
+def copy_operands(
+    compilation: Compilation, node: Any, operands: Sequence[int] = (), contiguous: bool = False
+) -> None:
     """The op reads copies that no pass can remove or put off, made as soon as there is a value."""
     tensors = FxView(node.graph).operands(node)
     inputs = node.graph.find_nodes(op="placeholder")
+    options = {"memory_format": torch.contiguous_format} if contiguous else {}
     for operand in dict.fromkeys(
         [tensors[n] for n in operands if -len(tensors) <= n < len(tensors)] or tensors
     ):
         value = example(operand)
-        clone = compilation.twin(torch.ops.aten.clone.default, [value], {}, to_kernel=True)
+        clone = compilation.twin(torch.ops.aten.clone.default, [value], options, to_kernel=True)
         with node.graph.inserting_after(inputs[-1] if operand in inputs else operand):
-            copy = node.graph.call_function(clone, (operand,))
+            copy = node.graph.call_function(clone, (operand,), options)
         copy.meta.update({key: node.meta[key] for key in _INHERITED if key in node.meta})
         with value.fake_mode:
-            copy.meta["val"] = value.clone()
+            copy.meta["val"] = value.clone(**options)
         node.replace_input_with(operand, copy)
 
 
