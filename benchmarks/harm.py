@@ -74,7 +74,15 @@ def training() -> Iterator[Row]:
     def scored(w: Any, x: Any) -> Any:
         return regression(w, x), ((x @ w - 6) ** 2).mean()
 
+    def pooled(w: Any, x: Any) -> Any:
+        def loss(w: Any) -> Any:
+            y = lax.reduce_window(jnp.tanh(x @ w), 0.0, lax.add, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+            return (y[:, ::2, ::2] ** 2).mean()
+
+        return w - 0.01 * jax.grad(loss)(w)
+
     for name, (step, arguments) in {
+        "strided pools": (pooled, (normal(8, 32), normal(16, 64, 64, 8))),
         "transformer": transformer(jnp.float32, layers=2),
         "CNN": cnn(jnp.float32),
         "regression": (scored, (normal(8), normal(2**18, 8))),

@@ -14,7 +14,7 @@ from safecast.diagnose.backend import Backend
 from safecast.diagnose.explain import appraise, explain
 from safecast.diagnose.model import Case, Draft, Finding, Inconclusive
 from safecast.diagnose.shrink import FEW_OPS, shrink
-from safecast.guard.decide import current_evidence, decide, load_table
+from safecast.guard.decide import current_evidence, decide, load_table, weigh
 from safecast.guard.settings import Settings
 from safecast.table import Rule
 
@@ -83,7 +83,9 @@ def look_up(finding: Finding, settings: Settings) -> bool:
     for case in (finding.case, finding.original):
         matched = backend.matching(case, table.of(backend.framework))
         decisions = {name: decide(table.rules[name], evidence, settings) for name in matched}
-        for name in sorted(matched, key=lambda name: decisions[name].state):
+        # A rule for other releases may cure it by chance, so it comes last.
+        due = {name: weigh(table.rules[name], evidence).state for name in matched if evidence}
+        for name in sorted(matched, key=lambda name: (decisions[name].state, due.get(name, ""))):
             if backend.under(settings.for_rule_alone(name, table.rules)).passes(case):
                 state, reason, _ = decisions[name]
                 finding.known_as = name

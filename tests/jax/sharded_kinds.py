@@ -29,10 +29,16 @@ def late_update(x):
     return lax.dynamic_update_slice(x, x[:1] * 0, [x[0].astype(int) * 9])
 
 
+def spread(x):
+    """The padded operand is replicated, and the result is sharded as x is."""
+    return x + lax.pad(x.sum() * np.float32([3, 5]), 0.0, [(0, 1, 1)])
+
+
 PROGRAMS = {
     "regression": (lambda x: ((x.reshape(-1, 2) @ np.float32([1, -1])) ** 2).sum(), GRID),
     "clamped update": (late_update, LINE),
     "clamped row": (lambda x: lax.dynamic_update_slice(x, -x[:1], [999, 0]), GRID),
+    "interior padding": (spread, LINE),
     "twice transposed roll": (transposed(transposed(neighbours)), LINE),
 }
 for axis, (name, reduction) in itertools.product(

@@ -191,6 +191,7 @@ _REMEDIES = {
         "convolution", "indexing.crop_before_convolving", "a copy of the input"
     ),
     "crop-by-slice": _for("pad", "indexing.crop_by_slice", "nothing"),
+    "dilate-by-reshape": _for("pad", "indexing.dilate_by_reshape", "nothing"),
     "disable-passes": RemedySpec(
         "program.disable_passes",
         "what the passes would save",

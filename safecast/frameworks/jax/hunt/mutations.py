@@ -45,7 +45,7 @@ def mutant(seed: str, probe: Mapping[str, Any]) -> BlockCase:
     is_brittle = re.search(r"stablehlo\.(while|reduce|select_and)", text)
     if chance.random() < 0.35 and "stablehlo.while" not in text:
         text = _with_kin(chance, text, _KIN[:5] if is_brittle else _KIN)
-    if chance.random() < 0.3:
+    if chance.random() < 0.3 and "stablehlo.fft" not in text:  # no verifier checks its length
         text = _resized(chance, text)
     types = signature(text)[0]
     if any(tensor.size > 4 * MOST_ELEMENTS for tensor in types):

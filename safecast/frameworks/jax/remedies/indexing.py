@@ -92,20 +92,41 @@ def padded_operands(site: Site) -> list[Tensor]:
 def crop_by_slice(site: Site) -> None:
     """Exact: a pad's negative edges are by definition a slice of what its other edges give."""
     x, filler = site.operands
-    names = ("edge_padding_low", "edge_padding_high", "interior_padding")
-    config = list(zip(*(integers(site.op, name) for name in names), strict=True))
+    config = _padding(site)
     grown = [(max(low, 0), max(high, 0), gap) for low, high, gap in config]
     x = _pad(x, filler, grown) if np.any(grown) else x
-    if not site.result_type.size:
-        return
-    starts = [max(-low, 0) for low, _, _ in config]
+    if site.result_type.size:
+        site.replace(_slice(x, [max(-low, 0) for low, _, _ in config], site.result_type.shape))
+
+
+def dilate_by_reshape(site: Site) -> None:
+    x, filler = site.operands
+    site.replace(_pad_by_reshape(x, filler, _padding(site)))
+
+
+def _pad_by_reshape(x: Tensor, filler: Tensor, config: Sequence[Sequence[int]]) -> Tensor:
+    """Exact: each element gets an axis of its own, which is padded at its edge and merged."""
+    gaps = [(n, gap if n > 1 else 0) for n, (*_, gap) in zip(x.shape, config, strict=True)]
+    apart = x.reshape(tuple(size for n in x.shape for size in (n, 1)))
+    spaced = _pad(apart, filler, [edge for _, gap in gaps for edge in ((0, 0, 0), (0, gap, 0))])
+    merged = spaced.reshape(tuple(n * (gap + 1) for n, gap in gaps))
+    dilated = _slice(merged, [0] * len(gaps), [n + (n - 1) * gap for n, gap in gaps])
+    return _pad(dilated, filler, [(low, high, 0) for low, high, _ in config])
+
+
+def _padding(site: Site) -> list[tuple[int, ...]]:
+    names = ("edge_padding_low", "edge_padding_high", "interior_padding")
+    return list(zip(*(integers(site.op, name) for name in names), strict=True))
+
+
+def _slice(x: Tensor, starts: Sequence[int], shape: Sequence[int]) -> Tensor:
     bounds = {
         "start_indices": starts,
-        "limit_indices": np.add(starts, site.result_type.shape).tolist(),
+        "limit_indices": np.add(starts, shape).tolist(),
         "strides": [1] * len(starts),
     }
     attrs = {name: integer_array(numbers) for name, numbers in bounds.items()}
-    site.replace(site.create("slice", site.result_type, x, **attrs))
+    return x.site.create("slice", TensorType(x.dtype, tuple(shape)), x, **attrs)
 
 
 def scatter_at_once(site: Site) -> None:
@@ -123,6 +144,8 @@ def scatter_at_once(site: Site) -> None:
 
 
 def _pad(x: Tensor, filler: Tensor, config: Sequence[Sequence[int]]) -> Tensor:
+    if x.site.graph.is_partitioned and any(gap for *_, gap in config):
+        return _pad_by_reshape(x, filler, config)  # the partitioner gets interior padding wrong
     shape = tuple(
         low + n + max(n - 1, 0) * gap + high
         for n, (low, high, gap) in zip(x.shape, config, strict=True)

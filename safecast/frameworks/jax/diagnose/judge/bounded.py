@@ -159,6 +159,8 @@ def rounded(value: Any, carried: Any, dtype: str, ulps: Any = 1.0) -> Bounded:
         stays = ~np.isfinite(value) & (carried is None or np.isfinite(carried))
         stays &= is_representable(value, dtype) & (not dtype.startswith("complex"))
         radius = np.where(stays, 0, np.where(reach <= limit, radius, np.inf))
+    if "e8m0" in dtype:  # it has no zero and no sign
+        radius = np.where(value < form.underflow, np.inf, radius)
     return Bounded(value, np.asarray(radius))
 
 
@@ -174,8 +176,8 @@ def rounded_unless_exact(value: Any, dtype: str) -> Bounded:
     if exact.all():
         return Bounded(value)
     bounded = rounded(value, None, dtype)
-    if "e8m0" in dtype:  # it has no zero and no sign
-        return bounded.unknown_where(value <= 0)
+    if "e8m0" in dtype:
+        return bounded
     return Bounded(value, np.where(exact, 0, bounded.slack))
 
 

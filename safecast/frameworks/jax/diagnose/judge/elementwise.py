@@ -119,9 +119,9 @@ def evaluate(op: Op, args: list[Bounded]) -> Bounded:
         value = STEPS[name](args[0].value)
         return settled(value, _spread(STEPS[name], value, args))
     if name == "remainder":
-        return Bounded(np.asarray(np.fmod(args[0].value, args[1].value))).unknown_where(
-            doubtful(*args)
-        )
+        rest = np.asarray(np.fmod(args[0].value, args[1].value))
+        has_no_zero = "e8m0" in op.results[0].type.dtype
+        return Bounded(rest).unknown_where(doubtful(*args) | (has_no_zero & (rest == 0)))
     if name in SMOOTH:
         return smooth(op, SMOOTH[name], args)
     if name in SPECIAL:

@@ -73,7 +73,11 @@ def _products(
     carried = combine(size_a * error + a.slack * (1 + error), size_b)
     if b.radius is not None:
         carried = carried + combine((size_a + a.slack) * (1 + error), b.radius)
-    return rounded(value, carried + terms * precision_of(dtype).underflow, dtype)
+    result = rounded(value, carried + terms * precision_of(dtype).underflow, dtype)
+    # A term or a partial sum may overflow, though the whole does not.
+    return result.unknown_where(
+        np.isfinite(value) & (carried > precision_of(dtype).largest * error)
+    )
 
 
 def _dot(op: Op, a: Bounded, b: Bounded) -> Bounded:
