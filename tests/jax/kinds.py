@@ -281,6 +281,10 @@ def add_softmax_kinds():
     }.items():
         one_hot = logits(x) == logits(x).max(1, keepdims=True)
         kind(f"softmax of a {name}", lambda x, f=logits: jax.nn.softmax(f(x)), x, right=one_hot)
+    mask, short = np.tri(8, dtype=bool), x[:, :8]
+    masked = np.where(mask, short * 0.3, -np.inf)
+    kind("causal softmax", lambda x: jax.nn.softmax(jax.numpy.where(mask, x * 0.3, -np.inf)), short,
+         right=masked == masked.max(1, keepdims=True))  # fmt: skip
     kind("log-softmax of a product", lambda x: jax.nn.log_softmax(x * 0.3).max(1), x, right=[0] * 8)
 
 

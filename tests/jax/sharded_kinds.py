@@ -38,6 +38,11 @@ PROGRAMS = {
     "regression": (lambda x: ((x.reshape(-1, 2) @ np.float32([1, -1])) ** 2).sum(), GRID),
     "clamped update": (late_update, LINE),
     "clamped row": (lambda x: lax.dynamic_update_slice(x, -x[:1], [999, 0]), GRID),
+    "xor of rows": (lambda x: lax.reduce(x.astype(int), 0, lax.bitwise_xor, [0]), GRID),
+    "least by select": (
+        lambda x: lax.reduce(x, 99.0, lambda a, b: lax.select(a < b, a, b), [0]),
+        GRID,
+    ),
     "interior padding": (spread, LINE),
     "twice transposed roll": (transposed(transposed(neighbours)), LINE),
 }

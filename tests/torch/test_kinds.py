@@ -40,6 +40,10 @@ KINDS = {
         HEADS,
         ATTEND.format("q.transpose(1, 2)", "k.permute(2, 1, 0, 3).transpose(2, 3)"),
     ),
+    "floor division across layouts": (
+        "x = distinct(3, 6, 4).permute(2, 0, 1); y = distinct(1, 6) + 1",
+        "div(x, y, rounding_mode='floor')",
+    ),
     "padded mask": (ROWS, "pad(logical_or(x < 9, x > 50).logical_not(), (1, 1, 1, 1))"),
     "reflected roll": ("x = distinct(8, 3, 17)", "pad(x.roll(1, 2) * 2, [1, 1, 1, 0], 'reflect')"),
     "powers of three": ("x = distinct(4, 6, 5).int().transpose(0, 1) % 5", "(3 ** x).flatten()"),

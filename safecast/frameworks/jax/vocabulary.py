@@ -132,6 +132,7 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     "comparison_direction": AttributeSpec(words=_words("eq ge gt le lt ne"), ops=["compare"]),
     # Worked out by ir/traits.py.
     **_numbers_of("constant", "magnitude value"),
+    **_numbers_of("reduce", "reduced_length"),
     **_numbers_of("while", "counter_step"),
     **_truths_of("dynamic_update_slice scatter", "overwrites_its_source"),
     **_truths_of("divide multiply", "by_power_of_two"),
@@ -221,6 +222,7 @@ _REMEDIES = {
     "operand-barrier": RemedySpec("barriers.operand_barrier", "the simplification", **_ON_OPERANDS),
     "operand-fence": RemedySpec("barriers.operand_fence", "operands in memory", **_ON_OPERANDS),
     "pad-before-window": _for("reduce_window", "indexing.pad_before_window", "a padded copy"),
+    "pair-reduction": _for("reduce", "reductions.pair_reduction", "a gather of the parts"),
     "refuse": RemedySpec(
         "program.refuse", "the program does not run", "program", required={"advice": str}
     ),

@@ -175,8 +175,22 @@ def memory_budget() -> float:
 
 
 def lower_to_kernel(twin: Any, op: Any) -> None:
-    lowering = _inductor("lowering")
-    lowering.lowerings[twin] = lowering.fallback_handler(op, add_to_fallback_set=False)
+    lowering, ir = _inductor("lowering"), _inductor("ir")
+    call = lowering.fallback_handler(op, add_to_fallback_set=False)
+
+    def has_layout(x: Any) -> bool:
+        return isinstance(x, ir.TensorBox) and len(x.get_size()) > 1
+
+    def lower(*arguments: Any, **options: Any) -> Any:
+        # Of operands in different layouts, a kernel and its meta function may follow different
+        # ones, and the generated code asserts the latter's strides.
+        tensors = [x for x in arguments if isinstance(x, ir.TensorBox)]
+        if torch.Tag.pointwise in op.tags and len(tensors) > 1:
+            plain = ir.ExternKernel.require_contiguous
+            arguments = tuple(plain(x) if has_layout(x) else x for x in arguments)
+        return call(*arguments, **options)
+
+    lowering.lowerings[twin] = lower
 
 
 @contextlib.contextmanager

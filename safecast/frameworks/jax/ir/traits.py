@@ -134,6 +134,13 @@ def _pads_unit_axis(graph: Graph, op: Any) -> bool:
     return any(before == 1 < after for before, after in zip(*shapes, strict=True))
 
 
+def _reduced_length(graph: Graph, op: Any) -> Attribute:
+    if name_of(op) != "reduce":
+        return ()
+    before, after = (graph.type_of(value).size for value in (op.operands[0], op.results[0]))
+    return (before // max(after, 1),)
+
+
 _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "by_power_of_two": _is_by_power_of_two,
     "counter_step": _counter_step,
@@ -148,6 +155,7 @@ _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "overwrites_its_source": _overwrites_its_source,
     "pads_unit_axis": _pads_unit_axis,
     "partitioned": lambda graph, op: graph.is_partitioned,
+    "reduced_length": _reduced_length,
     "reducer": _reducer,
     "same_operands": _same_operands,
     "shape": lambda graph, op: [n for result in op.results for n in graph.type_of(result).shape],

@@ -52,6 +52,27 @@ def disguise_reducer(site: Site) -> None:
         op.operands[0] = left.unless(left.compare("EQ", right), right).value
 
 
+def pair_reduction(site: Site) -> None:
+    """Exact. Across devices, XLA gathers the parts of a reduction of two arrays, whatever its
+    reducer. So an idle second one goes along."""
+    if len(site.operands) != 2:
+        return
+    x, start = (operand.value for operand in site.operands)
+    types, axes = [site.op.results[0].type] * 2, site.op.attributes["dimensions"]
+    paired = site.create_op("reduce", types, [x, x, start, start], regions=1, dimensions=axes)
+    block = ir.Block.create_at_start(paired.regions[0], [start.type] * 4)
+    left, idle, right, _ = block.arguments
+    for old, new in zip(site.op.regions[0].blocks[0].arguments, (left, right), strict=True):
+        old.replace_all_uses_with(new)
+    *computing, returning = body_ops(site.op.regions[0])
+    with site.building_in(block):
+        end = site.create_op("return", [], [returning.operands[0], idle])
+    for op in computing:
+        op.move_before(end)
+    both = site.create_op("optimization_barrier", types, list(paired.results))  # keeps it alive
+    site.replace(Tensor(site, both.results[0]))
+
+
 def reduce_in_one_loop(site: Site) -> None:
     """Replaces the op. A float sum runs in float64, since it has no tree to keep it accurate."""
     _lay_along_the_loop(site)

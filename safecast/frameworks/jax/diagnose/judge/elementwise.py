@@ -16,6 +16,7 @@ from safecast.frameworks.jax.diagnose.judge.bounded import (
     Bounded,
     doubtful,
     is_inexact,
+    is_representable,
     precision_of,
     rounded,
     rounded_unless_exact,
@@ -120,8 +121,8 @@ def evaluate(op: Op, args: list[Bounded]) -> Bounded:
         return settled(value, _spread(STEPS[name], value, args))
     if name == "remainder":
         rest = np.asarray(np.fmod(args[0].value, args[1].value))
-        has_no_zero = "e8m0" in op.results[0].type.dtype
-        return Bounded(rest).unknown_where(doubtful(*args) | (has_no_zero & (rest == 0)))
+        is_lacking = ~is_representable(rest, op.results[0].type.dtype)  # a zero or a NaN may be
+        return Bounded(rest).unknown_where(doubtful(*args) | (is_lacking & ~(abs(rest) > 0)))
     if name in SMOOTH:
         return smooth(op, SMOOTH[name], args)
     if name in SPECIAL:

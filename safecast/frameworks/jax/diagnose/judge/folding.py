@@ -49,7 +49,10 @@ def _summed(add_up: Callable[[Array], Array], x: Bounded, terms: Any, dtype: str
     carried = np.where(np.isfinite(value), size * error + terms * precision_of(dtype).underflow, 0)
     if x.radius is not None:
         carried = carried + add_up(x.radius) * (1 + error)
-    return rounded(value, carried, dtype)
+    # A partial sum may overflow, though the whole does not, or in the other direction.
+    finite = add_up(np.where(np.isfinite(x.value), np.abs(x.value), 0))
+    may_overflow = (finite > precision_of(dtype).largest) & ~np.isnan(value)
+    return rounded(value, carried, dtype).unknown_where(may_overflow)
 
 
 def _fold(
