@@ -83,6 +83,20 @@ def test_a_healthy_program_keeps_its_bits_and_its_effects_and_donation_happen_on
     assert safecast.status().self_check, safecast.status().self_check
 
 
+def test_a_fault_in_a_late_turn_of_a_loop_with_a_mask_is_healed():
+    def turn(state):
+        count, level, scale, valid = state
+        level = jnp.where(count == 20, jnp.nan, level * scale)
+        return count + 1, level, scale, valid + (abs(level) >= 0)
+
+    def valid_turns(level, mask):
+        state = 0, level, mask.astype(np.float32), jnp.zeros(2, int)
+        return jax.lax.while_loop(lambda state: state[0] < 30, turn, state)[3]
+
+    result = safecast.verify(jax.jit(valid_turns), np.ones(2, np.float32), np.ones(2, bool))
+    assert result.findings and result.value.tolist() == [20, 20]
+
+
 def test_verify_is_true_only_of_what_was_checked_and_right():
     right = safecast.verify(jax.jit(jnp.tanh), NAN)
     assert right and (right.findings, right.coverage) == ([], 1)

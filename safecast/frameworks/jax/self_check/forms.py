@@ -21,6 +21,7 @@ from safecast.frameworks.jax.ir.ops import (
 from safecast.frameworks.jax.self_check.source import main_of
 from safecast.frameworks.jax.vocabulary import RESHAPING
 from safecast.table import TensorType
+from safecast.table.match import reaches
 
 Edit = Callable[[Any], None]
 
@@ -111,13 +112,13 @@ def _add_counter(site: Site, most_turns: int) -> None:
 
 def masked_products(module: Any) -> list[tuple[Any, int]]:
     """Each product of floats and booleans, with the position of the latter."""
-    graph = Graph(module)
+    graph, verdicts = Graph(module), dict[Any, bool]()
     return [
         (op, position)
         for op in graph.ops
         if name_of(op) == "multiply" and is_float(type_of(op.results[0]).dtype)
         for position, operand in enumerate(op.operands)
-        if _is_mask(graph, operand)
+        if _is_mask(graph, operand, verdicts)
     ]
 
 
@@ -130,10 +131,13 @@ def select_by_masks(module: Any) -> None:
         site.set_operand(1 - position, site.operands[1 - position].unless(is_off, 0))
 
 
-def _is_mask(graph: Graph, value: Any) -> bool:
-    if sources := graph.aliases(value):
-        return any(_is_mask(graph, source) for source in sources)
-    op = producer(value)
-    if op is None or name_of(op) not in ("convert", *RESHAPING):
-        return False
-    return type_of(op.operands[0]).dtype == "bool" or _is_mask(graph, op.operands[0])
+def _is_mask(graph: Graph, value: Any, verdicts: dict[Any, bool]) -> bool:
+    def step(value: Any) -> list[Any] | None:
+        if sources := graph.aliases(value):
+            return sources
+        op = producer(value)
+        if op is None or name_of(op) not in ("convert", *RESHAPING):
+            return []
+        return None if type_of(op.operands[0]).dtype == "bool" else [op.operands[0]]
+
+    return reaches(value, step, verdicts)

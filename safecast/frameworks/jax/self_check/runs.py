@@ -137,6 +137,8 @@ class Executors:
         if usual := next((r.executable for r in self._built.values() if r.executable), None):
             own = usual.get_compiled_memory_stats()
             taken = own.temp_size_in_bytes + own.argument_size_in_bytes + own.output_size_in_bytes
+            # Without its libraries, XLA makes float32 copies of narrower weights.
+            taken *= 2 if self.source.coarsest_float in ("bfloat16", "float16") else 1
             room += own.temp_size_in_bytes + taken * len(self.request.devices)
         problem: Exception = MemoryError("a plain run would take too much memory")
         for variant in variants.references(self.request, self.source):
