@@ -7,6 +7,7 @@ say what would share memory once the passes had removed copies and made scatters
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -300,6 +301,15 @@ def _broadcasts_dynamic(view: AtenGraph, op: Any) -> Attribute:
     return truth(any(type(n) is not int and hint_of(n) == 1 != hint_of(m) for n, m in pairs))
 
 
+def _has_gaps(view: AtenGraph, op: Any) -> Attribute:
+    for x in filter(torch.is_tensor, example(view.operands(op)[:1])):
+        axes = [
+            (hint_of(n) or 1, hint_of(s) or 0) for n, s in zip(x.shape, x.stride(), strict=True)
+        ]
+        return truth(sum((n - 1) * step for n, step in axes) >= math.prod(n for n, _ in axes))
+    return ()
+
+
 def _one_column(view: AtenGraph, op: Any) -> Attribute:
     if node_name(op) not in SCATTERS:
         return ()
@@ -317,6 +327,7 @@ _ATTRIBUTES: Mapping[str, Callable[[AtenGraph, Any], Attribute]] = {
     "copy_of": AtenGraph._copy_of,
     "destination": AtenGraph._destination,
     "escapes": AtenGraph._escapes,
+    "has_gaps": _has_gaps,
     "last_axis": _last_axis,
     "memory_budget": lambda view, op: [view._memory_budget],
     "of_temporary_view": _of_temporary_view,

@@ -106,7 +106,7 @@ _ATTRIBUTES = {
     ),
     **dict.fromkeys(
         _words("""
-            broadcasts_dynamic covers_operand equal_strides escapes finite last_axis
+            broadcasts_dynamic covers_operand equal_strides escapes finite has_gaps last_axis
             of_temporary_view on_changed_input one_column rounds_scale shares_writes training
             written_through
         """),

@@ -86,6 +86,10 @@ class Doubt:
         """Clears the elements in which the compiled result is the more exact one."""
         self._keep(_distance(self._at(self._got), self._at(exact)) > self._slack)
 
+    def is_within(self, share: float) -> bool:
+        got, plain = self._at(self._got), self._at(self._plain)
+        return is_inexact(plain) and bool((_distance(got, plain) <= share * plain.abs()).all())
+
     def example(self, exact: Any | None) -> str | None:
         """The worst element of those in which the exact result bears out the plain one."""
         got, plain = self._at(self._got), self._at(self._plain)

@@ -25,6 +25,8 @@ _STRENGTHS = (1, 1, 8, 8, 8)
 """Of each pair of jittered runs. A healthy result seldom needs more than the first."""
 _TOO_FAR = 0.25
 """If rounding explains a difference of this share of a result, a fault could hide in it."""
+_HALF_ROUNDING = 2**-7
+"""Inductor skips roundings to half types, which jitter alone does not always explain."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,8 @@ class Arbiter:
         for spot, doubt in left.items():
             if spot in exact:
                 doubt.allow_for_exact(exact[spot])
+            elif doubt.is_within(_HALF_ROUNDING):
+                return Appraisal("undecided", f"{spot} differs a little, and has no float64 form")
             if example := doubt.example(exact.get(spot)):
                 return Appraisal("wrong", f"{spot} has {example}", spot, self.is_random)
         if any(left.values()):
