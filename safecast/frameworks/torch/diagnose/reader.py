@@ -11,6 +11,7 @@ import operator
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -101,12 +102,18 @@ def _function(target: Any) -> str:
             return f"{prefix}.{found[0]}"
     if getattr(builtins, name, None) is target:
         return str(name)
+    if isinstance(target, BuiltinFunctionType) and _is_torchs(target) and private.overloads(name):
+        return f"aten.{name}"  # Dynamo has looked inside a function such as F.pad
     owner = getattr(target, "__objclass__", None)
     path = f"torch:Tensor.{name}" if owner else f"{target.__module__}:{name}"
     with contextlib.suppress(ImportError, AttributeError, ValueError):
         pkgutil.resolve_name(path)
         return path.replace(":", ".") if path.startswith("torch") else f"resolve_name({path!r})"
     raise NotImplementedError(f"it calls {name}, which cannot be named")
+
+
+def _is_torchs(function: Any) -> bool:
+    return str(function.__module__).startswith("torch.")
 
 
 def _code(node: Any, name: Namer) -> str:
