@@ -28,7 +28,7 @@ for group in map(int, sys.stdin.readlines()[-1:]):
             time.sleep(0.2)
 shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
-_OUTPUT_KEPT = 20_000
+_OUTPUT_KEPT = 2**20  # a C++ compiler says much after the line that names its error
 
 
 class OutOfTime(Exception):

@@ -29,6 +29,7 @@ from safecast.frameworks.torch.diagnose.program import (
     TorchCase,
     input_lines,
     operands_of,
+    with_program,
 )
 from safecast.frameworks.torch.diagnose.reproducer import Exhibit
 from safecast.sandbox import CallFailed, Raised
@@ -147,6 +148,9 @@ class TorchBackend(Backend[Program]):
 
     def _comparisons(self, plain: Exhibit) -> Iterator[Exhibit]:
         if plain.case.program.is_compiled:
+            if self.workshop.ask("runner:is_random", plain.case):  # so that both draw alike
+                options = (*plain.case.program.options, ("fallback_random", True))
+                yield replace(plain, case=with_program(plain.case, options=options))
             yield from (replace(plain, tolerance=tolerance) for tolerance in _TOLERANCES)
             return
         yield plain
