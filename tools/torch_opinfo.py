@@ -13,6 +13,7 @@ from __future__ import annotations
 import argparse
 import gc
 import hashlib
+import importlib
 import json
 import os
 import random
@@ -220,6 +221,7 @@ def main() -> int:
     options.folder.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    importlib.import_module("torch._inductor.config").compile_threads = 1  # nor do Inductor's
     samples = list(choose(options.samples, options.seed))
     torch.compile(lambda x: x.softmax(0) + 1)(torch.ones(9))  # children inherit the start-up work
     gc.freeze()  # else each child's first collection copies the parent's memory
