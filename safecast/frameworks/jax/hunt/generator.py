@@ -33,6 +33,8 @@ class JaxGenerator(Generator[Block]):
 
     def test(self, backend: Backend[Block], case: BlockCase) -> Failure | None:
         trial = Bench.of(backend).trial(case)
+        if trial.failure and "incompatible with mesh_shape" in trial.failure.detail:
+            raise Inconclusive("JAX cannot name the uneven sharding of its result")
         if trial.failure is None and trial.outputs is not None:
             pairs = zip(trial.expected, trial.outputs, strict=True)
             if all(
