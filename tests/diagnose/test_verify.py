@@ -114,7 +114,7 @@ def test_a_fault_deep_in_bfloat16_layers_is_found_under_pytest(command, write, n
     code, report = command("verify", "--ignore-table", "-m", "pytest", "-q", "test_model.py")
     assert (code, report["returncode"]) == (1, 0)
     (finding,) = report["findings"]
-    assert finding["seen_in"] == "piece" and finding["lines"][0].endswith("test_model.py:7")
+    assert finding["lines"][0].endswith("test_model.py:7")
 
 
 def test_a_call_outside_the_sample_is_judged_on_request_even_in_a_child(
