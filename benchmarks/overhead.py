@@ -120,7 +120,7 @@ def scaling() -> None:
     matcher = Matcher(rule for rule in rules if rule.id.startswith(("nan-", "nested-", "ynn-8")))
 
     def cure(module: Any) -> None:
-        rewrite(module, matcher, [rule for _, rule in matcher.find(Graph(module))])
+        rewrite(module, matcher, matcher.find(Graph(module)))
 
     def chain(x: Any, steps: int) -> Any:
         for _ in range(steps):

@@ -37,6 +37,7 @@ STEP_ROUNDS = 18
 
 def serve(pipe: Any, model: Any, batch: Any, guarded: bool, tag: str) -> None:
     """Runs each step that it is sent, and answers with the time and, if asked, the results."""
+    torch.set_num_threads(1)  # else autograd's threads race to replace the pool that the fork broke
     torch.compiler.config.cache_key_tag = tag
     warnings.simplefilter("error", safecast.SafecastWarning)
     if guarded:

@@ -94,6 +94,8 @@ class Search:
 
     def op_fits(self, op: Any, pattern: Pattern) -> bool:
         """Tests all but the op's name and result type."""
+        if pattern.feeds in self._feeders and not self.feeds(op, pattern.feeds):
+            return False  # the dearest test, but the cheapest once it has been made
         for name, test in pattern.attrs:
             if not passes(self._graph.attribute(op, name), test):
                 return False

@@ -22,9 +22,7 @@ REWRITING = [name for name, rule in RULES.items() if rule.remedy.name in REWRITE
 
 
 def cure(module):
-    return rewrite(
-        module, ALL_RULES, [rule for _, rule in uncured_matches(Graph(module), ALL_RULES)]
-    )[0]
+    return rewrite(module, ALL_RULES, uncured_matches(Graph(module), ALL_RULES))[0]
 
 
 def test_each_faults_whole_kind_is_cured():

@@ -93,14 +93,15 @@ class _Shield:
             return module, None, []
         graph = Graph(module)
         sites: dict[Rule, list[Where]] = {}
-        for op, rule in uncured_matches(graph, self.matcher):
+        matches = uncured_matches(graph, self.matcher)
+        for op, rule in matches:
             sites.setdefault(rule, []).append(functools.partial(graph.line, op))
         if not [rule for rule in sites if self._fire(rule, *sites[rule])]:
             return module, None, []
         from safecast.frameworks.jax.remedies.program import OptionConflict, Options, Refusal
         from safecast.frameworks.jax.remedies.rewrite import rewrite
 
-        cured, rules = rewrite(module, self.matcher, sites)
+        cured, rules = rewrite(module, self.matcher, matches)
         options = Options(users_options)
         for rule in rules:
             where = sites[rule][0] if rule in sites else None

@@ -16,6 +16,7 @@ from jaxlib.mlir.dialects import stablehlo
 from safecast.frameworks.jax.ir.inlined import EITHER, Inlined, Node
 from safecast.frameworks.jax.ir.ops import integers, splat_value
 from safecast.frameworks.jax.vocabulary import ELEMENTWISE, tagged
+from safecast.table import TensorType
 
 _UPDATE_POSITION = {"dynamic_update_slice": 1, "scatter": 2}
 _UNFUSED = frozenset(tagged("unfused"))
@@ -57,7 +58,7 @@ def overwriting_updates(program: Inlined) -> set[Any]:
         for op, places in program.uses.items()
         if (name := op.name.partition(".")[2]) in _UPDATE_POSITION
         for operands in places
-        if _is_done_in_place(op, name, operands)
+        if is_done_in_place(name, [operand.type for operand in operands])
     ]
     bit_of: dict[Node, int] = {}
     arrays: dict[Node, tuple[int, int]] = {}
@@ -87,10 +88,10 @@ def overwriting_updates(program: Inlined) -> set[Any]:
     }
 
 
-def _is_done_in_place(op: Any, name: str, operands: Sequence[Node]) -> bool:
+def is_done_in_place(name: str, operands: Sequence[TensorType]) -> bool:
     """Only a scatter at a single index becomes an update in place."""
-    is_single = name != "scatter" or operands[1].type.size <= len(operands[0].type.shape)
-    return is_single and operands[_UPDATE_POSITION[name]].type.size > 1
+    is_single = name != "scatter" or operands[1].size <= len(operands[0].shape)
+    return is_single and operands[_UPDATE_POSITION[name]].size > 1
 
 
 def _overlaps(written: _Window | None, reads: _Reads, viewed: int, reordered: int) -> bool:

@@ -109,7 +109,13 @@ def _is_foldable(graph: Graph, op: Any) -> bool:
 
 
 def _overwrites_its_source(graph: Graph, op: Any) -> bool:
-    return name_of(op) in ("dynamic_update_slice", "scatter") and op in graph.overwriting_updates
+    from safecast.frameworks.jax.ir.overlap import is_done_in_place
+
+    return (
+        (name := name_of(op)) in ("dynamic_update_slice", "scatter")
+        and is_done_in_place(name, [graph.type_of(value) for value in op.operands])
+        and op in graph.overwriting_updates
+    )
 
 
 def _is_dead(graph: Graph, op: Any) -> bool:

@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 from safecast.frameworks import all_frameworks
 from safecast.frameworks.jax.ir.builder import Site
 from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
-from safecast.frameworks.jax.ir.ops import clone, cured_by
+from safecast.frameworks.jax.ir.ops import all_ops, clone, cured_by
 from safecast.frameworks.jax.remedies.reductions import (
     cone,
     is_worth_fusing,
@@ -28,28 +28,33 @@ _LEAVING_YNNPACK = ("disguise-operands", "isolate", "keep-nan", "keep-nan-by-ord
 _CUTTING = ("and", "clamp", "select")
 _LEAST_ELEMENTS = 2**16  # of an operand whose place in memory matters
 REWRITES = frozenset(name for name, spec in VOCABULARY.remedies.items() if spec.scope == "op")
+Matches = list[tuple[Any, Rule]]
 
 
-def rewrite(module: Any, matcher: Matcher, matched: Iterable[Rule]) -> tuple[Any, list[Rule]]:
+def rewrite(module: Any, matcher: Matcher, matches: Matches) -> tuple[Any, list[Rule]]:
     """The cured module and each rule that matched on the way. `module` is left as it is."""
-    rules = dict.fromkeys(matched)
+    rules = dict.fromkeys(rule for _, rule in matches)
     if not any(rule.remedy.name in REWRITES for rule in rules):
         return module, list(rules)
     with module.context, ir.Location.unknown():
         cured = clone(module)
+        graph = Graph(cured)
+        twins = dict(zip(all_ops(module), graph.ops, strict=True))
+        matches = [(twins[op], rule) for op, rule in matches]
         for _ in range(_MAX_ROUNDS):
-            if not _run_round(cured, matcher, rules):
-                _keep_reductions_fused(cured, rules)
+            if not _run_round(graph, matches, rules):
+                _keep_reductions_fused(graph, rules)
                 cured.operation.verify()
                 return cured, list(rules)
+            graph = Graph(cured)
+            matches = uncured_matches(graph, matcher)
     raise RuntimeError(f"the rules {', '.join(rule.id for rule in rules)} never settle")
 
 
-def _run_round(module: Any, matcher: Matcher, rules: dict[Rule, None]) -> bool:
+def _run_round(graph: Graph, matches: Matches, rules: dict[Rule, None]) -> bool:
     """One remedy per op. What it leaves is matched afresh, so that no cure brings in a fault."""
     sites: dict[Any, Site] = {}
-    graph = Graph(module)
-    for op, rule in uncured_matches(graph, matcher):
+    for op, rule in matches:
         rules[rule] = None
         if rule.remedy.name in REWRITES and op not in sites:
             site = sites[op] = Site(graph, op, rule.id)
@@ -59,12 +64,12 @@ def _run_round(module: Any, matcher: Matcher, rules: dict[Rule, None]) -> bool:
     return bool(sites)
 
 
-def _keep_reductions_fused(module: Any, rules: Iterable[Rule]) -> None:
+def _keep_reductions_fused(graph: Graph, rules: Iterable[Rule]) -> None:
     """An op that a remedy keeps from YNNPACK would cut its fusion, and be written to memory."""
     if parse_version(jaxlib.version.__version__) < _YNNPACK_REDUCES_SINCE:
         return
     ids = {rule.id for rule in rules if rule.remedy.name in _LEAVING_YNNPACK}
-    graph, sites = Graph(module), []
+    sites = []
     for op in graph.ops if ids else ():
         if not is_worth_fusing(graph, op) or graph.type_of(op.operands[0]).size < _LEAST_ELEMENTS:
             continue
