@@ -331,6 +331,11 @@ add_nan_kinds()
 add_indexing_kinds()
 add_loop_kinds()
 add_convolution_kinds()
+kind(
+    "size of an infinite complex constant",
+    lambda: jnp.abs(np.array([complex(np.inf, np.nan), 3 + 4j], np.complex64)),
+    right=[np.inf, 5],
+)
 
 
 def is_right(name):

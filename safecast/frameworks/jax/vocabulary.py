@@ -208,7 +208,9 @@ _REMEDIES = {
     ),
     "fold-by-loop": _for("reduce reduce_window scatter", "loops.fold_by_loop", "a turn an element"),
     "isolate": RemedySpec("barriers.isolate", "the library's fusion"),
-    "keep-infinity": _for("abs", "functions.keep_infinity", "a few instructions"),
+    "keep-infinity": RemedySpec(
+        "functions.keep_infinity", "a few instructions", ops=("abs",), optional={"barrier": bool}
+    ),
     "keep-nan": _for(
         "clamp maximum minimum reduce reduce_window", "nans.keep_nan", "a select or a second pass"
     ),

@@ -6,6 +6,7 @@ import math
 
 from safecast.frameworks.jax.ir.builder import Site, Tensor
 from safecast.frameworks.jax.ir.dtypes import is_complex, is_float
+from safecast.frameworks.jax.remedies.barriers import operand_barrier
 from safecast.table import TensorType
 
 
@@ -17,8 +18,10 @@ def log1p_by_log(site: Site) -> None:
         site.map_results(lambda _, result: result.unless(is_far, by_log))
 
 
-def keep_infinity(site: Site) -> None:
+def keep_infinity(site: Site, barrier: bool = False) -> None:
     """Exact: a complex number with an infinite part is infinitely large, whatever the other is."""
+    if barrier:
+        operand_barrier(site)
     (z,), real = site.operands, site.result_type
     if is_complex(z.dtype):
 
