@@ -58,7 +58,9 @@ def run(name: str, steps: int, is_checked: bool, tag: str) -> Run:
 
 
 def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    fork = multiprocessing.get_context("fork")
+    # Remakes torch's thread pool, which two threads of a forked child would race to do.
+    with concurrent.futures.ProcessPoolExecutor(1, fork, torch.set_num_threads, (1,)) as pool:
         return pool.submit(function, *arguments).result()
 
 
