@@ -24,13 +24,17 @@ from safecast.table.measurements import Measurement, is_measured
 
 
 def surprises(rule: Rule, probed: Probed, version: str) -> Iterator[str]:
-    """Where the fault is present, each probe must fail bare, and pass under the rule alone."""
+    """Where the fault is present, each probe must fail bare, and pass under the rule alone.
+
+    The probes of a rule that is only reported have not been seen to fail, so one may be right.
+    """
+    must_fail = probed.measurement.outcome == "present" and rule.evidence != "reported"
     runs = zip(rule.probes, probed.bare, probed.guarded, strict=True)
     for number, (probe, bare, guarded) in enumerate(runs, start=1):
         is_due = Range.of_versions(probe.get("fails_on", ">=0")).holds(parse_version(version))
         if guarded.kind in ("wrong", "failed"):
             yield f"{rule.id}, probe {number}: {guarded.detail}"
-        elif bare.kind == "right" and is_due and probed.measurement.outcome == "present":
+        elif bare.kind == "right" and is_due and must_fail:
             yield f"{rule.id}, probe {number}: right unguarded"
 
 

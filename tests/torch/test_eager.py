@@ -14,7 +14,7 @@ from safecast.frameworks.torch.program import integers  # noqa: E402
 
 F = torch.nn.functional
 FMOD = "aten-fmod-of-huge-quotient"
-GRADIENT = "onednn-strided-1x1-weight-gradient"
+GRADIENT = ("onednn-strided-1x1-weight-gradient", "onednn-1x1-weight-gradient-on-avx512")
 BAG = "aten-embedding-bag-scales-by-other-count"
 SCALE = "aten-causal-attention-with-negative-scale"
 FORMS = {
@@ -91,7 +91,7 @@ def test_gradients_of_a_strided_1x1_convolution_are_exact(function, input, weigh
     safecast.install(force=GRADIENT)
     for got, want in zip(gradients(torch.float32), gradients(torch.float64), strict=True):
         assert torch.equal(got.double(), want)
-    assert GRADIENT in fired()  # with AVX-512, so does its sibling rule
+    assert fired() and fired() <= set(GRADIENT)
 
 
 @pytest.mark.parametrize(("mode", "want"), [("sum", [1, 0, 1, 0]), ("mean", [0.25, 0, 0.25, 0])])
