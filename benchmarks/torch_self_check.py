@@ -110,7 +110,8 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     os.environ["SAFECAST_IGNORE_TABLE"] = "1"
     torch.set_num_threads(1)
-    torch.compile(lambda x: x.softmax(0) + 1)(torch.ones(9))  # children inherit the start-up work
+    # Children inherit the start-up work. They would wait forever on a pool of compile threads.
+    torch.compile(lambda x: x.softmax(0) + 1, options={"compile_threads": 1})(torch.ones(9))
     is_harmless = True
     for name in options.names:
         with tempfile.TemporaryDirectory() as os.environ["SAFECAST_CACHE"]:

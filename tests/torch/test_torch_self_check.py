@@ -196,6 +196,29 @@ def test_training_with_dropout_and_batch_norm_is_checked_and_keeps_its_bits(opti
     assert repr(tally()) == "programs: 2 right; coverage 100%"
 
 
+FORKING = """
+import os, random, signal, safecast, torch
+
+torch.set_num_threads(1)
+high = random.randrange(2, 2**30)  # so that no cache holds the kernels
+compiled = torch.compile(lambda x: x + torch.randint(high, (64,)) % 2)
+compiled(torch.ones(64))
+if not os.fork():
+    signal.alarm(300)
+    safecast.install(verify=True)
+    torch.compiler.reset()
+    compiled(torch.ones(64))
+    print(safecast.status().self_check, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_draws_are_checked_in_silence_in_a_forked_child(python, write):
+    done = python("-Wignore", write("forking.py", FORKING), TORCHINDUCTOR_COMPILE_THREADS="2")
+    assert (done.stdout, done.stderr) == ("programs: 1 right; coverage 100%\n", "")
+
+
 def test_chaos_is_undecided_and_keeps_its_bits():
     def orbit(x):
         for _ in range(12):

@@ -19,6 +19,8 @@ from safecast.frameworks.torch.calls import named_arguments, op_name
 from safecast.frameworks.torch.self_check.variants import compile_unwatched
 
 _LEAST_COUNT = 64
+# A forked child inherits Inductor's pool of compile threads, but not the threads, and would hang.
+_OPTIONS = {"fallback_random": False, "compile_threads": 1}
 
 
 def may_draw(op: Any) -> bool:
@@ -37,9 +39,8 @@ def as_inductor(
     if name in ("rand", "randn", "randint"):
         bounds = (named.get("low", 0), named["high"]) if name == "randint" else ()
         values = _drawn(math.prod(named["size"]), name, *bounds).view(named["size"])
-        return values.to(
-            named.get("dtype") or (torch.int64 if bounds else torch.get_default_dtype())
-        )
+        usual = torch.int64 if bounds else torch.get_default_dtype()
+        return values.to(options.get("dtype") or usual)
     if is_dropout and name == "bernoulli_":
         noise, share = named["self"], 1 - named["p"]
         if noise.itemsize == 2:  # where a half type is rounded is Inductor's choice
@@ -68,9 +69,10 @@ def _drawing(name: str, *details: Any) -> Callable[[Any], Any]:
         return (getattr(torch, name)(*details, like.shape, dtype=dtype),)
 
     def build() -> Callable[[Any], Any]:
-        with torch.random.fork_rng(devices=[]):
+        # AOTAutograd finds no cache key for such a trace, and would log a traceback.
+        with torch.random.fork_rng(devices=[]), private.no_autograd_cache():
             module, inputs = private.trace_with_any_size(draw, torch.empty(4096, dtype=torch.uint8))
-            return compile_unwatched(module, inputs, config_patches={"fallback_random": False})
+            return compile_unwatched(module, inputs, config_patches=dict(_OPTIONS))
 
     with ThreadPoolExecutor(1) as pool:  # this thread is in the middle of an op
         return pool.submit(build).result()
