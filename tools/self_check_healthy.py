@@ -2,7 +2,7 @@
 
     python -m tools.self_check_healthy [NAME ...]
 
-Needs numpyro, and what tools/verify_healthy.py needs. No rule is on in either run.
+Needs numpyro and scipy, and what tools/verify_healthy.py needs. No rule is on in either run.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import hashlib
 import os
 import sys
 import tempfile
+import threading
 import time
 
 import jax
@@ -86,14 +87,18 @@ def flax_dropout_and_batch_norm():
         state = step(*state, normal(8, 16, 16, 3), jax.random.key(turn))
 
 
-def run(name: str, verify: bool) -> tuple[set[bytes], float, int, str]:
+def run(name: str, verify: bool) -> tuple[list[bytes], float, int, str]:
     """The hashes of all results of compiled calls, the CPU time, and what the check found."""
-    digests = set()  # since the check has JAX shard an input once more
+    digests: list[bytes] = []
+    in_call = threading.Lock()
 
     def note(call: private.Invocation) -> list[object]:
-        results = call.run()
-        arrays = call.arrays(results) or ()
-        digests.update(hashlib.sha256(np.asarray(x).tobytes()).digest() for x in arrays)
+        if in_call.locked():  # the check's own call, to slice or shard an input
+            return call.run()
+        with in_call:
+            results = call.run()
+            arrays = call.arrays(results) or ()
+            digests.extend(hashlib.sha256(np.asarray(x).tobytes()).digest() for x in arrays)
         return results
 
     safecast.install(verify=verify)
