@@ -54,9 +54,9 @@ def model(h, *inputs):
     return layers(h, weights[6:]), results
 
 
-step = torch.compile(model) if probe.get("compiled", True) else model
+step = torch.compile(model, dynamic=probe.get("dynamic")) if probe.get("compiled", True) else model
 for call in calls:
-    inputs = [x.clone() if torch.is_tensor(x) else x for x in call.values()]
+    inputs = list(call.values())
     for x in inputs if probe.get("gradient") else ():
         x.requires_grad_(x.is_floating_point())
     h, results = step(torch.rand(4, 16), *inputs)
