@@ -49,6 +49,7 @@ def surroundings(program: Program) -> Iterator[None]:
         warnings.catch_warnings(),
         private.inductor_settings({"compile_threads": 1}),
         private.autograd_settings(activation_memory_budget=program.memory_budget),
+        private.no_autograd_cache(),  # it would serve code for overlapping inputs to separate ones
         torch.enable_grad(),
         probe.nan_in_new_memory() if not program.is_compiled else contextlib.nullcontext(),
     ):
