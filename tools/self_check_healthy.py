@@ -117,6 +117,7 @@ def main(names: list[str]) -> int:
         for verify in (False, True):
             with tempfile.TemporaryDirectory() as cache:
                 variables = {"SAFECAST_IGNORE_TABLE": "1", "SAFECAST_CACHE": cache}
+                variables["PYTHONHASHSEED"] = "0"  # numpyro sums in the order of a set
                 with Sandbox(variables) as sandbox:
                     runs.append(sandbox.call(f"{__spec__.name}:run", name, verify, timeout=3600))
         (bits, seconds, _, _), (checked_bits, checked_seconds, alarms, summary) = runs
