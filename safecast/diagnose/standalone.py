@@ -32,7 +32,7 @@ class ScriptExit:
             words = re.findall(r"[A-Za-z_]+", failure.detail)[:3]
             return not self.is_right and all(word in self.output for word in words)
         if failure.kind == "wrong result":
-            return kind in ("AssertionError", "exit 1")
+            return kind in ("AssertionError", "exit 1", "crash")  # an overrun gives either
         return kind == failure.kind
 
     def resembles(self, other: ScriptExit) -> bool:

@@ -35,8 +35,16 @@ def command(python):
             """,
         ),
         ("aten-histc-counts-in-half", "(secret * torch.ones(300_000)).bfloat16().histc(2, 0, 4)"),
+        (
+            "inductor-neutral-arithmetic-returns-operand",
+            "torch.compile(lambda x: x * torch.ones_like(x))(secret * torch.ones(4))",
+        ),
+        (
+            "aten-causal-attention-with-negative-scale",
+            "F.scaled_dot_product_attention(*torch.rand(3, 1, 1, 4, 8), scale=-1, is_causal=True)",
+        ),
     ],
-    ids=["compiled gradient", "eager kernel"],
+    ids=["compiled gradient", "eager kernel", "aliasing", "wrong in float64 too"],
 )
 def test_diagnose_goes_from_script_to_rule(command, python, write, needs_fault, fault, program):
     needs_fault(fault)
@@ -44,7 +52,7 @@ def test_diagnose_goes_from_script_to_rule(command, python, write, needs_fault, 
     script = write("private_model.py", "\n".join(map(str.strip, lines)))
     code, report = command("diagnose", "--ignore-table", "--out", "found", script)
     assert (code, report["verdict"]) == (0, "cured")
-    assert len(report["faults"][0]["ops"]) == 1
+    assert len(report["faults"][0]["ops"]) <= 2
     folder = script.parent / "found"
     written = "".join(path.read_text() for path in folder.iterdir())
     assert "private_model" not in written and "98765" not in written

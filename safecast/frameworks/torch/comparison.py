@@ -71,6 +71,8 @@ def difference(
     if len(got) != len(want):
         return f"got {len(got)} values where {len(want)} are right"
     for ours, right in zip(got, want, strict=True):
+        if ours is None and right is None:  # a gradient that a backward kernel was not asked for
+            continue
         ours, right = torch.as_tensor(ours).detach(), torch.as_tensor(right).detach()
         right = right.to(ours.dtype) if any_dtype else right
         if (ours.dtype, ours.shape) != (right.dtype, right.shape):

@@ -154,8 +154,11 @@ class TorchBackend(Backend[Program]):
             yield from (replace(plain, tolerance=tolerance) for tolerance in _TOLERANCES)
             return
         yield plain
+        case = plain.case
+        if "attention" in case.program.steps[-1].op:  # its second result is a kernel's workspace
+            case = with_program(case, results=(f"{case.program.results[0]}[0]",))
         with contextlib.suppress(Inconclusive):
-            yield replace(plain, expected=self.workshop.ask("runner:expected", plain.case))
+            yield replace(plain, case=case, expected=self.workshop.ask("runner:expected", case))
 
     def describe(self, case: TorchCase, failure: Failure, symptom: str) -> Description:
         exhibit, program = self._exhibit(case)[0], case.program

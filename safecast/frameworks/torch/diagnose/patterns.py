@@ -41,8 +41,10 @@ _seen: dict[int, list[GraphView]] = {}
 
 
 class KernelCalls(private.DispatchMode):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, stop_at: str | None = None) -> None:
+        """The op `stop_at` is noted but not run, and raises."""
         super().__init__()
+        self._stop_at = stop_at
         self.calls: list[Call] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,6 +52,8 @@ class KernelCalls(private.DispatchMode):  # type: ignore[misc]
         if private.schema(op).is_mutable:  # it is about to overwrite what patterns read
             given = private.tree_map(_copied, given)
         self.calls.append(Call(op_name(op).removesuffix("_"), given))
+        if op_name(op) == self._stop_at:
+            raise InterruptedError
         return op(*args, **(kwargs or {}))
 
 
@@ -78,11 +82,10 @@ def _run(function: Any, case: TorchCase) -> None:
 
 
 def _eager_calls(case: TorchCase) -> list[Call]:
-    function, moment, eager = (
-        runner.function_of(case.program),
-        runner.moment_of(case),
-        KernelCalls(),
-    )
+    program = case.program
+    is_one_kernel = not program.is_compiled and len(program.steps) == 1
+    eager = KernelCalls(program.steps[0].op if is_one_kernel else None)  # it may be fatal
+    function, moment = runner.function_of(program), runner.moment_of(case)
     with contextlib.suppress(Exception):
         observe(function, moment, "made up", within=eager)
     return eager.calls

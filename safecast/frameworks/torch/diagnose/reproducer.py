@@ -93,7 +93,7 @@ class Exhibit:
         casting = f'torch.autocast("cpu", torch.{program.autocast})(function)'
         call = f"{casting if program.autocast else 'function'}({', '.join(program.params)})"
         changed = list(operands) if any(step.has_effect for step in program.steps) else []
-        if "share memory" in failure.detail:
+        if " memory with " in failure.detail:
             tensors = f"[{', '.join(operands)}] + {call}"
             yield f"memory = [x.untyped_storage().data_ptr() for x in {tensors}]"
             yield "return [memory.index(x) for x in memory]"
@@ -107,8 +107,7 @@ class Exhibit:
 
     def _check(self, failure: Failure, is_random: bool) -> Iterator[str]:
         program = self.case.program
-        if program.threads > 1:
-            yield f"torch.set_num_threads({program.threads})"
+        yield f"torch.set_num_threads({program.threads})"  # some faults need exactly one
         if program.memory_budget < 1:
             yield "import torch._functorch.config"
             yield f"torch._functorch.config.activation_memory_budget = {program.memory_budget}"

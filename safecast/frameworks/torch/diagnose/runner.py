@@ -175,7 +175,8 @@ def expected(case: TorchCase) -> str:
     right = kernels.reference(function_of(case.program), tensors.unpacked(case))
     if sum(x.numel() for x in right) > _LONGEST_EXPECTATION:
         raise Inconclusive("its results are too many to write down")
-    return f"[{', '.join(f'torch.tensor({literal(x.tolist())})' for x in right)}]"
+    listed = ", ".join(f"torch.tensor({literal(x.tolist())})" for x in right)
+    return listed if len(right) == 1 else f"[{listed}]"
 
 
 def is_random(case: TorchCase) -> bool:
