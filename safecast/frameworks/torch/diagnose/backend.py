@@ -25,6 +25,7 @@ from safecast.frameworks import all_frameworks
 from safecast.frameworks.torch.diagnose import drafts, shrink_inputs, shrink_steps, switches
 from safecast.frameworks.torch.diagnose.bench import RaisesUncompiled, Workshop
 from safecast.frameworks.torch.diagnose.program import (
+    ATTENTION,
     Program,
     TorchCase,
     input_lines,
@@ -155,7 +156,7 @@ class TorchBackend(Backend[Program]):
             return
         yield plain
         case = plain.case
-        if "attention" in case.program.steps[-1].op:  # its second result is a kernel's workspace
+        if case.program.steps[-1].op == ATTENTION:
             case = with_program(case, results=(f"{case.program.results[0]}[0]",))
         with contextlib.suppress(Inconclusive):
             yield replace(plain, case=case, expected=self.workshop.ask("runner:expected", case))

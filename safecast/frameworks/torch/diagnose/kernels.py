@@ -12,6 +12,7 @@ import torch
 from safecast.diagnose.model import Failure, Inconclusive
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.calls import flattened, op_name
+from safecast.frameworks.torch.diagnose.program import ATTENTION
 from safecast.frameworks.torch.self_check.arithmetic import is_inexact
 from safecast.frameworks.torch.self_check.moment import copies, wide
 
@@ -21,7 +22,6 @@ _IDLE = re.compile(
     r"clone|fill|zero|lift_fresh_copy|_to_copy|nextafter|nan_to_num|frexp|equal|allclose)_?$"
 )
 _NO_UNIQUE_ANSWER = re.compile(r"eig|svd|(?<![a-z])qr|_lu|ldl|lstsq|_ctc_loss|mkldnn")
-_OWN_DECOMPOSITION = "_scaled_dot_product_flash_attention_for_cpu"
 _JITTERED_RUNS, _SLACK = 3, 8
 
 
@@ -38,7 +38,7 @@ class _Plainly(private.DispatchMode):  # type: ignore[misc]
     """Attention has one kernel for all dtypes, so it is written out."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        written_out = op_name(op) == _OWN_DECOMPOSITION and private.reference_decomposition(op)
+        written_out = op_name(op) == ATTENTION and private.reference_decomposition(op)
         return (written_out or op)(*args, **(kwargs or {}))
 
 
@@ -76,7 +76,7 @@ def judge(
     if any(map(_NO_UNIQUE_ANSWER.search, ops)):
         raise Inconclusive("an eager kernel with more than one right answer")
     is_plain = all(x.dtype == wide(x.dtype) and x.is_contiguous() for x in tensors)
-    if is_plain and _OWN_DECOMPOSITION not in ops:
+    if is_plain and ATTENTION not in ops:
         raise Inconclusive("an eager kernel on integers or float64, which has no wider form")
     try:
         return _compare(got, functools.partial(reference, function, inputs), tensors, ops)

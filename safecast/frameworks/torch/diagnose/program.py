@@ -17,6 +17,8 @@ IMPORTS = {
     "resolve_name": "from pkgutil import resolve_name",
 }
 """Each name that a program may use, and what brings it in."""
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+"""Its reference is written out, and has the kernel's first result but not its second."""
 _VALUE = re.compile(r"\bv\d+\b")
 
 
