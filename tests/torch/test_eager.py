@@ -14,7 +14,8 @@ from safecast.frameworks.torch.program import integers  # noqa: E402
 
 F = torch.nn.functional
 FMOD = "aten-fmod-of-huge-quotient"
-GRADIENT = ("onednn-strided-1x1-weight-gradient", "onednn-1x1-weight-gradient-on-avx512")
+GRADIENT = "onednn-strided-1x1-weight-gradient"
+WIDE_GRADIENT = "onednn-1x1-weight-gradient-on-avx512"
 BAG = "aten-embedding-bag-scales-by-other-count"
 SCALE = "aten-causal-attention-with-negative-scale"
 FORMS = {
@@ -88,10 +89,11 @@ def test_gradients_of_a_strided_1x1_convolution_are_exact(function, input, weigh
         y = function(x, w, **options)
         return torch.autograd.grad(y, (x, w), integers(*y.shape, seed=2).to(dtype))
 
-    safecast.install(force=GRADIENT)
+    rule = WIDE_GRADIENT if options["stride"] == (1, 2) else GRADIENT
+    safecast.install(force=rule)
     for got, want in zip(gradients(torch.float32), gradients(torch.float64), strict=True):
         assert torch.equal(got.double(), want)
-    assert fired() and fired() <= set(GRADIENT)
+    assert rule in fired()  # on some CPUs, so does its sibling
 
 
 @pytest.mark.parametrize(("mode", "want"), [("sum", [1, 0, 1, 0]), ("mean", [0.25, 0, 0.25, 0])])

@@ -52,7 +52,8 @@ def test_diagnose_goes_from_script_to_rule(command, python, write, needs_fault, 
     script = write("private_model.py", "\n".join(map(str.strip, lines)))
     code, report = command("diagnose", "--ignore-table", "--out", "found", script)
     assert (code, report["verdict"]) == (0, "cured")
-    assert len(report["faults"][0]["ops"]) <= 2
+    ops = 2 if "ones_like" in program else 1
+    assert len(report["faults"][0]["ops"]) == ops
     folder = script.parent / "found"
     written = "".join(path.read_text() for path in folder.iterdir())
     assert "private_model" not in written and "98765" not in written
