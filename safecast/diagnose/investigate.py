@@ -48,7 +48,7 @@ def locate(finding: Finding) -> None:
         )
 
 
-def cure(finding: Finding, prove: Proof) -> None:
+def cure(finding: Finding, prove: Proof, *, is_new: bool = False) -> None:
     """Leaves it with `known_as`, with a `draft`, or with neither if no remedy works."""
     backend = finding.backend
     backend.session.progress("shrinking shapes and values")
@@ -56,7 +56,7 @@ def cure(finding: Finding, prove: Proof) -> None:
     shrink(finding, backend.data_passes)
     if finding.opinions and backend.is_disputed(backend.second_opinions(finding.case)):
         finding.case, finding.failure = located  # made-up numbers have led to something else
-    if not backend.settings.ignore_table and look_up(finding, backend.settings):
+    if not (is_new or backend.settings.ignore_table) and look_up(finding, backend.settings):
         return
     describe(finding)
     for finding.draft in itertools.islice(_working_drafts(finding), _MOST_PROOFS):  # noqa: B020

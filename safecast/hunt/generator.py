@@ -37,6 +37,8 @@ class Generator(ABC, Generic[P]):
     """The seconds within which any of its programs compiles."""
     incidental_ops: ClassVar[frozenset[str]] = frozenset()
     """Ops that do not tell one fault from another."""
+    cache_variable: ClassVar[str] = ""
+    """Names the compiler's cache on disk. Unless it is set, a hunt has a cache of its own."""
 
     @abstractmethod
     def draw(self, source: str, seed: str) -> Specimen[P]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +46,8 @@ class Hunter(contextlib.ExitStack):
             name: self.enter_context(Session(1, kind.hang_after))
             for name in ("bare", "guarded", "lab")
         }
+        if kind.cache_variable:
+            os.environ.setdefault(kind.cache_variable, str(self._sessions["lab"].new_path()))
         rules, evidence = self._table.of(framework), current_evidence(self._table).get(framework)
         self._active = [r for r in rules if decide(r, evidence, plan.settings).state in APPLIED]
         probed = load_table(replace(plan.settings, ignore_table=False)).of(framework)

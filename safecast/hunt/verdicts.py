@@ -72,7 +72,7 @@ def settle(quarry: Quarry, found: Encounter, home: Path) -> Catch:
             for each in (*finding.backend.shrink_passes, *finding.backend.data_passes):
                 each(shrinker)
         elif verdict in (NEW, MISS):
-            investigate.cure(finding, _cures_the_original)
+            investigate.cure(finding, _cures_the_original, is_new=verdict == NEW)
     folder = "" if verdict == OFF else f"{FINDINGS_FOLDER}/{verdict}-{found.key}"
     symptom = report.symptom(finding) if verdict != HARM else _harm(finding, rules)
     if folder:
@@ -109,8 +109,11 @@ def _classify(finding: Finding, bare: Backend[Any]) -> tuple[str, list[str]]:
     shrink(core, bare.shrink_passes)
     for candidate in (copy.copy(finding), Finding(backend, core.case, core.failure)):
         if investigate.look_up(candidate, settings) and (name := candidate.known_as):
-            is_due = weigh(table.rules[name], evidence).state in APPLIED
-            return OFF if is_due and decisions[name].state not in APPLIED else MISS, [name]
+            due = weigh(table.rules[name], evidence)
+            if due.state in APPLIED:
+                return MISS if decisions[name].state in APPLIED else OFF, [name]
+            if due.basis == "bounds":  # else its probes are right here, and it cures by chance
+                return MISS, [name]
     return (MISS, fired) if fired else (NEW, [])
 
 

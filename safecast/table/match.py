@@ -50,7 +50,7 @@ class Matcher:
         return list(matches)
 
     def _fitting_results(self, name: str, results: Types) -> list[tuple[Rule, Pattern]]:
-        entries = self._by_op[name]
+        entries, results = self._by_op[name], results or (TensorType("", ()),)
         return [(r, p) for r, p in entries if any(type_fits(result, p) for result in results)]
 
     def _fitting_signature(

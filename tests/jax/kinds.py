@@ -122,6 +122,12 @@ def add_loop_kinds():
         return count
 
     kind("step past the bound", trips(0, lambda i: i < 1, lambda i: i + 1 + 1), 0, right=1)
+    for name, goes_on, step in (
+        ("idle step", lambda i: i >= 252, lambda i: (i | np.uint8(0)) + np.uint8(255)),
+        ("idle test", lambda i: jnp.negative(-i) >= 252, lambda i: i + np.uint8(255)),
+        ("computed bound", lambda i: i >= lax.neg(np.uint8(4)), lambda i: i + np.uint8(255)),
+    ):
+        kind(f"countdown with {name}", trips(np.uint8(255), goes_on, step), 0, right=4)
     kind("empty inclusive loop", trips(4, lambda i: i <= 3, lambda i: i + 2), 0, right=0)
     kind(
         "int8 counter wraps", trips(np.int8(100), lambda i: i < 120, lambda i: i + 100), 0, right=13

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,16 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 GRID = np.float32(np.arange(128 * 256).reshape(128, 256) % 11)
 HOLED = np.where(np.arange(GRID.size).reshape(GRID.shape) == 777, np.float32("nan"), GRID)
 LINE = np.float32([1, 2, 4, 8])
+FLOATS = ("float32", "bfloat16", "float16")
+ROWS = np.arange(128) % 2
+
+
+def on(*axes):
+    return NamedSharding(Mesh(np.array(jax.devices()), ["d"]), PartitionSpec(*axes))
+
+
+def whole(x):
+    return lax.with_sharding_constraint(x, on())
 
 
 def transposed(function):
@@ -34,6 +45,11 @@ def spread(x):
     return x + lax.pad(x.sum() * np.float32([3, 5]), 0.0, [(0, 1, 1)])
 
 
+def upsampled(x):
+    image, kernel = whole(x[None, None, 1:] * 2), np.float32([[[1, 3]]])
+    return x + lax.conv_general_dilated(image, kernel, [1], [(-1, 1)], lhs_dilation=[2])[0, 0]
+
+
 PROGRAMS = {
     "regression": (lambda x: ((x.reshape(-1, 2) @ np.float32([1, -1])) ** 2).sum(), GRID),
     "clamped update": (late_update, LINE),
@@ -43,6 +59,9 @@ PROGRAMS = {
         lambda x: lax.reduce(x, 99.0, lambda a, b: lax.select(a < b, a, b), [0]),
         GRID,
     ),
+    "greatest by row": (lambda x: whole(jnp.zeros((2, 256)).at[ROWS].max(x - 5)), HOLED),
+    "least by row": (lambda x: whole(jnp.zeros((2, 256)).at[ROWS].min(x - 5)), HOLED),
+    "cropped transposed convolution": (upsampled, LINE),
     "interior padding": (spread, LINE),
     "twice transposed roll": (transposed(transposed(neighbours)), LINE),
 }
@@ -52,22 +71,48 @@ for axis, (name, reduction) in itertools.product(
         "max": lambda x, axis: x.max(axis),
         "largest gap": lambda x, axis: abs(x - 5).max(axis),
         "bfloat16 min": lambda x, axis: x.astype(jnp.bfloat16).min(axis),
+        "softmax": lambda x, axis: jax.nn.softmax(x * 0, axis),
+        "logsumexp": lambda x, axis: jax.nn.logsumexp(x * 0, axis),
+        "centred": lambda x, axis: x - x.max(axis, keepdims=True),
         "ReLU": lambda x, axis: jnp.maximum(x - 5, 0).sum(axis),
         "pairwise maximum": lambda x, axis: jnp.maximum(x, x[:1]).sum(axis),
         "uint8": lambda x, axis: ((x * 20).astype(np.uint8) + np.uint8(99)).max(axis),
     }.items(),
 ):
-    # That a maximum across devices drops NaN is among the faults without a rule.
-    data = GRID if axis != 1 and name in ("max", "largest gap", "bfloat16 min") else HOLED
-    PROGRAMS[f"{name} along {axis}"] = (lambda x, f=reduction, axis=axis: f(x, axis), data)
+    PROGRAMS[f"{name} along {axis}"] = (lambda x, f=reduction, axis=axis: f(x, axis), HOLED)
+for dtype in ("int2", "uint2"):
+    for name, function in {
+        "gather": lambda x: whole(x),
+        "exchange": lambda x: lax.with_sharding_constraint(x, on(None, "d")),
+        "uneven": lambda x: x[1:-2] + x[2:-1],
+        "sum": lambda x: lax.reduce(x * x - x, np.zeros((), x.dtype), lax.add, [0]),
+        "quantise": lambda x: whole((x.astype(np.float32) * 1.5 - 1).astype(x.dtype)),
+        "shift": lambda x: whole(lax.shift_right_logical(x, jnp.flip(x, 0))),
+        "loop": lambda x: lax.fori_loop(0, 3, lambda _, y: jax.jit(whole)(y + x), x),
+    }.items():
+        PROGRAMS[f"{dtype} {name}"] = (function, np.int8(GRID[:12, :12] % 4).astype(dtype))
 
 
 def agrees(function, x):
-    rows = NamedSharding(Mesh(np.array(jax.devices()), ["d"]), PartitionSpec("d"))
-    split = jax.jit(function)(jax.device_put(x, rows))
-    return np.array_equal(np.float32(split), np.float32(jax.jit(function)(x)), equal_nan=True)
+    split = jax.jit(function)(jax.device_put(x, on("d")))
+    with mock.patch.object(lax, "with_sharding_constraint", lambda x, _: x):
+        alone = jax.jit(lambda x: function(x))(x)
+    return np.array_equal(np.float32(split), np.float32(alone), equal_nan=True)
+
+
+def collective_keeps_nan(collective, reference, dtype):
+    def own(x):
+        return collective(x, "d")
+
+    x = np.where(np.eye(4, 6), np.nan, GRID[:4, :6] - 5).astype(dtype)
+    spec = {"in_specs": PartitionSpec("d"), "out_specs": PartitionSpec()}
+    got = jax.jit(jax.shard_map(own, mesh=on().mesh, **spec))(x)
+    return np.array_equal(np.float32(got[0]), reference(np.float32(x), 0), equal_nan=True)
 
 
 if __name__ == "__main__":
     safecast.install()
-    print([name for name, program in PROGRAMS.items() if not agrees(*program)])
+    wrong = [name for name, program in PROGRAMS.items() if not agrees(*program)]
+    for pair, dtype in itertools.product(((lax.pmax, np.max), (lax.pmin, np.min)), FLOATS):
+        wrong += [] if collective_keeps_nan(*pair, dtype) else [f"{pair[0].__name__} of {dtype}"]
+    print(wrong)

@@ -62,7 +62,8 @@ _ROWS: tuple[tuple[int | None, str, str], ...] = (
     (None, "structure effects unfused", "infeed outfeed recv send"),
     (None, "structure", """
         after_all call composite create_token func manual_computation mesh module
-        named_computation return sharding_group"""),
+        named_computation sharding_group"""),
+    (None, "other structure", "return"),
     (None, "annotation", """
         all_slice data_flow_edge func_data_flow_edge propagation_barrier replicated_to_unreduced
         reshard sharded_to_unreduced sharding_constraint"""),
@@ -137,6 +138,7 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     **_truths_of("dynamic_update_slice scatter", "overwrites_its_source"),
     **_truths_of("divide multiply", "by_power_of_two"),
     **_truths_of("pad", "pads_unit_axis"),
+    **_truths_of("reduce", "shifts_softmax"),
     **_truths_of("", "dead foldable holds_loop holds_open_loop partitioned same_operands straight"),
     "divisor": AttributeSpec(numbers=True, words=["unknown"]),
     "inside": AttributeSpec(
@@ -179,6 +181,7 @@ _REMEDIES = {
     "branches-to-select": _for(
         "case", "control_flow.branches_to_select", "all branches run", straight="true"
     ),
+    "carry-in-bytes": RemedySpec("unpacking.carry_in_bytes", "unpacked values"),
     "clamp-starts": _for(
         "dynamic_slice dynamic_update_slice gather", "indexing.clamp_starts", "a few instructions"
     ),
@@ -212,7 +215,9 @@ _REMEDIES = {
         "functions.keep_infinity", "a few instructions", ops=("abs",), optional={"barrier": bool}
     ),
     "keep-nan": _for(
-        "clamp maximum minimum reduce reduce_window", "nans.keep_nan", "a select or a second pass"
+        "all_reduce clamp maximum minimum reduce reduce_scatter reduce_window scatter",
+        "nans.keep_nan",
+        "a select or a second pass",
     ),
     "keep-nan-by-order": _for(
         "maximum minimum", "nans.keep_nan_by_order", "nothing beside a constant, else a select"

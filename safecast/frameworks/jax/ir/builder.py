@@ -28,7 +28,7 @@ class Site:
     """A matched op, and the place where its remedy builds: before it, unless told otherwise."""
 
     def __init__(self, graph: Graph, op: Any, rule_id: str) -> None:
-        self.graph, self.op = graph, op
+        self.graph, self.op, self._rule_id = graph, op, rule_id
         self.name = name_of(op)
         self._mark = ir.StringAttr.get(" ".join([*cured_by(op), rule_id]))
         self._before = op
@@ -43,8 +43,15 @@ class Site:
     def result_type(self) -> TensorType:
         return type_of(self.op.results[0])
 
+    def at(self, op: Any) -> Site:
+        """Another op that the same rule changes."""
+        return Site(self.graph, op, self._rule_id)
+
     def build_before(self, op: Any) -> None:
         self._before, self._after = op, None
+
+    def build_after(self, op: Any) -> None:
+        self._before = self._after = op
 
     @contextlib.contextmanager
     def building_in(self, block: Any) -> Iterator[None]:
@@ -62,7 +69,7 @@ class Site:
         **attrs: Any,
     ) -> Any:
         op = ir.Operation.create(
-            f"stablehlo.{name}",
+            name if "." in name else f"stablehlo.{name}",
             results=list(results),
             operands=list(operands),
             attributes={**attrs, CURED_BY: self._mark},
@@ -107,12 +114,14 @@ class Site:
     def pass_through(self, value: Any, change: Callable[[Tensor], Tensor]) -> None:
         """Makes all that uses `value` use `change(value)`, built at the current place."""
         uses = [(use.owner.operation, use.operand_number) for use in value.uses]
+        if not uses:  # its op may be about to be erased
+            return
         changed = change(Tensor(self, value))
         for user, position in uses:
             user.operands[position] = changed.value
 
     def map_results(self, change: Callable[[int, Tensor], Tensor]) -> None:
-        self._before = self._after = self.op
+        self.build_after(self.op)
         for position, result in enumerate(self.op.results):
             self.pass_through(result, lambda tensor: change(position, tensor))  # noqa: B023
         self.build_before(self.op)

@@ -23,7 +23,7 @@ from safecast.frameworks.jax.ir.ops import (
 )
 from safecast.frameworks.jax.ir.removable import rearranged_by, remainder_of
 from safecast.frameworks.jax.ir.traits import trait
-from safecast.frameworks.jax.vocabulary import CLASSIFIED, NAMEABLE, tagged
+from safecast.frameworks.jax.vocabulary import CLASSIFIED, ELEMENTWISE, NAMEABLE, tagged
 from safecast.table import Rule, TensorType
 from safecast.table.graph import UNKNOWN, Attribute
 from safecast.table.match import Matcher, reaches
@@ -48,7 +48,7 @@ _UNDERSTOOD = CLASSIFIED - set(tagged("opaque"))
 class Counter(NamedTuple):
     """A loop value that steps by a constant and is compared with one.
 
-    NaN stands for a constant that differs from one call of the loop's function to another.
+    NaN stands for a constant that is computed, or differs from one call to another.
     """
 
     start: float | None
@@ -223,11 +223,25 @@ class Graph:
         tested, stepped = (list(region.blocks[0].arguments) for region in loop.regions)
         left, right = test.operands
         for value, limit in ((left, right), (right, left)):
-            if value in tested and (bound := self.constant(limit)) is not None:
+            while len(sources := self._standing_for(value, tested)) == 1:
+                (value,) = sources
+            if value in tested and (bound := self._folded(limit)) is not None:
                 position = tested.index(value)
                 if step := self._offset(carried[position], stepped[position]):
-                    return Counter(self.constant(loop.operands[position]), step, bound)
+                    return Counter(self._folded(loop.operands[position]), step, bound)
         return None
+
+    def _folded(self, value: Any, depth: int = 3) -> float | None:
+        """As `constant`, and NaN for what a few ops compute from constants."""
+        if (number := self.constant(value)) is not None or not depth:
+            return number
+        op = producer(value)
+        sources = op.operands if op is not None and self.name(op) in ELEMENTWISE else ()
+        known = [self._folded(x, depth - 1) is not None for x in sources or self.aliases(value) or ()]
+        return math.nan if known and all(known) else None
+
+    def _standing_for(self, value: Any, arguments: Sequence[Any]) -> list[Any]:
+        return [] if value in arguments else self.aliases(value) or []
 
     def _offset(self, value: Any, origin: Any) -> float | None:
         """The constant `value - origin`."""
@@ -239,12 +253,17 @@ class Graph:
                     return math.nan
                 (value,) = copies
                 continue
-            if op is None or name_of(op) not in ("add", "subtract"):
+            if op is None:
                 return None
+            if name_of(op) not in ("add", "subtract"):
+                if not (sources := self.aliases(value)):
+                    return None
+                value = sources[0]
+                continue
             value, term = op.operands
-            if name_of(op) == "add" and self.constant(term) is None:
+            if name_of(op) == "add" and self._folded(term) is None:
                 value, term = term, value
-            if (amount := self.constant(term)) is None:
+            if (amount := self._folded(term)) is None:
                 return None
             total += amount if name_of(op) == "add" else -amount
         return total

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from safecast.frameworks.jax.ir.ops import (
     producer,
     splat_value,
 )
-from safecast.frameworks.jax.vocabulary import tagged
+from safecast.frameworks.jax.vocabulary import RESHAPING, tagged
 from safecast.table.graph import UNKNOWN, Attribute
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 # A precondition must be proven, so here an op that we cannot classify counts as one of these.
 _EFFECTFUL = (*tagged("effects"), UNKNOWN)
+# What JAX's softmax and logsumexp do to their maximum before they subtract it.
+_SPREADING = (*RESHAPING, *tagged("annotation"), "convert", "is_finite", "maximum", "select")
 
 
 def trait(graph: Graph, op: Any, name: str) -> Attribute:
@@ -147,6 +149,24 @@ def _reduced_length(graph: Graph, op: Any) -> Attribute:
     return (before // max(after, 1),)
 
 
+def _shifts_softmax(graph: Graph, op: Any) -> bool:
+    """The result only shifts numbers whose exponentials are summed, so their NaN spreads anyway."""
+    ends = _users(op, _SPREADING)
+    shifts = [end for end in ends if name_of(end) == "subtract"]
+    powers = (user for end in shifts for user in _users(end) if name_of(user) == "exponential")
+    is_summed = any(name_of(user) == "reduce" for power in powers for user in _users(power))
+    return is_summed and all(name_of(end) in ("add", "subtract") for end in ends)
+
+
+def _users(op: Any, through: Collection[str] = ("convert",)) -> set[Any]:
+    found, pending = set(), [op]
+    while pending:
+        users = {use.owner.operation for result in pending.pop().results for use in result.uses}
+        pending += (user for user in users - found if name_of(user) in through)
+        found |= users
+    return {user for user in found if name_of(user) not in through}
+
+
 _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "by_power_of_two": _is_by_power_of_two,
     "counter_step": _counter_step,
@@ -165,6 +185,7 @@ _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "reducer": _reducer,
     "same_operands": _same_operands,
     "shape": lambda graph, op: [n for result in op.results for n in graph.type_of(result).shape],
+    "shifts_softmax": _shifts_softmax,
     "straight": _is_straight,
     "value": _value,
 }

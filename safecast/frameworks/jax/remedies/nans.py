@@ -11,7 +11,7 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.ir.builder import Site, Tensor
-from safecast.frameworks.jax.ir.dtypes import is_float
+from safecast.frameworks.jax.ir.dtypes import bits, integer_range, is_float
 from safecast.frameworks.jax.ir.ops import attributes_of, body_ops, integers, name_of, producer
 from safecast.frameworks.jax.remedies.reductions import (
     FEW_ELEMENTS,
@@ -19,7 +19,7 @@ from safecast.frameworks.jax.remedies.reductions import (
     keep_fused,
     runs_across_rows,
 )
-from safecast.frameworks.jax.remedies.widening import widen
+from safecast.frameworks.jax.remedies.widening import retype, widen
 from safecast.table import TensorType
 from safecast.table.match import reaches
 
@@ -35,6 +35,8 @@ def keep_nan(site: Site) -> None:
         shape = site.result_type.shape  # a clamp's limits may be scalars
         nans = (operand.is_nan().broadcast(shape, ()) for operand in site.operands)
         _put_nan(site, functools.reduce(operator.or_, nans))
+    elif site.name not in ("reduce", "reduce_window"):
+        retype(site, _integer_for, functools.partial(_in_order, name_of(ops[0])))
     elif keep_fused(site):
         return
     elif _is_fast_in_a_plain_loop(site):
@@ -69,6 +71,24 @@ def _ends_a_clamp(site: Site, variable: Tensor) -> bool:
         return site.graph.aliases(value) or []
 
     return site.name == "minimum" and reaches(variable.value, step, {})
+
+
+def _integer_for(dtype: str) -> str:
+    return f"int{max(bits(dtype), 32)}" if is_float(dtype) else dtype
+
+
+def _in_order(chooser: str, x: Tensor, dtype: str) -> Tensor:
+    """Floats as integers of the same order, of which NaN is the one to be chosen; and back."""
+    integer = dtype if is_float(x.dtype) else x.dtype
+    floating, (least, most) = integer.replace("int", "float"), integer_range(integer)
+
+    def mirrored(y: Tensor) -> Tensor:
+        return y ^ (y.apply("shift_right_arithmetic", bits(integer) - 1) & most)
+
+    if not is_float(x.dtype):
+        return mirrored(x).bitcast(floating).convert(dtype)
+    ordered = mirrored(x.convert(floating).bitcast(integer))
+    return ordered.unless(x.is_nan(), most if chooser == "maximum" else least)
 
 
 def _put_nan(site: Site, where: Tensor) -> None:

@@ -53,13 +53,15 @@ def rewrite(module: Any, matcher: Matcher, matches: Matches) -> tuple[Any, list[
 
 def _run_round(graph: Graph, matches: Matches, rules: dict[Rule, None]) -> bool:
     """One remedy per op. What it leaves is matched afresh, so that no cure brings in a fault."""
-    sites: dict[Any, Site] = {}
+    chosen: dict[Any, Rule] = {}  # before any remedy, since an op's hash changes with it
     for op, rule in matches:
         rules[rule] = None
-        if rule.remedy.name in REWRITES and op not in sites:
-            site = sites[op] = Site(graph, op, rule.id)
-            all_frameworks()["jax"].remedy(rule.remedy.name)(site, **rule.remedy.arguments)
-    for site in reversed(sites.values()):  # inner ops first
+        if rule.remedy.name in REWRITES:
+            chosen.setdefault(op, rule)
+    sites = [Site(graph, op, rule.id) for op, rule in chosen.items()]
+    for site, rule in zip(sites, chosen.values(), strict=True):
+        all_frameworks()["jax"].remedy(rule.remedy.name)(site, **rule.remedy.arguments)
+    for site in reversed(sites):  # inner ops first
         site.finish()
     return bool(sites)
 

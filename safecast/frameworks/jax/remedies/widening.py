@@ -17,6 +17,7 @@ Cast = Callable[[Tensor, str], Tensor]
 # These depend on the width itself.
 _COUNTING_BITS = ("count_leading_zeros", "popcnt")
 _SHIFTING_RIGHT = ("shift_right_arithmetic", "shift_right_logical")
+WIDTH_BOUND = (*_COUNTING_BITS, *_SHIFTING_RIGHT)
 _NOT_WIDENED = ("mulhi", "next_after")  # their meaning depends on the width
 # XLA turns some reductions into reshapes, and moves a reshape past a narrowing convert.
 _ENDING_IN_A_RESHAPE = (*RESHAPING, "reduce", "reduce_window")

@@ -29,6 +29,8 @@ def shrink_steps(shrinker: Shrinker) -> None:
     if "gradient" not in shrinker.finding.failure.detail:
         shrinker.attempt(without_gradients(shrinker.case))
     _keep_the_wrong_result(shrinker)
+    with contextlib.suppress(Inconclusive):
+        _try_the_first_wrong_step(shrinker)
     size = len(shrinker.case.program.steps) // 2
     while size > 1:
         _remove_runs(shrinker, size)
@@ -53,6 +55,20 @@ def _keep_the_wrong_result(shrinker: Shrinker) -> None:
     results = case.program.results
     if wrong and len(results) > 1 and wrong[0] < len(results):
         shrinker.attempt(pruned(with_program(case, results=(results[wrong[0]],))))
+
+
+def _try_the_first_wrong_step(shrinker: Shrinker) -> None:
+    """Two compiles find a fault that lies in one op, and not in what is fused with it."""
+    case, steps = shrinker.case, shrinker.case.program.steps
+    if not shrinker.finding.failure.wrong or len(steps) < 4:
+        return
+    places = [n for n, step in enumerate(steps) if step.kind == "tensor"]
+    exposed = with_program(case, results=tuple(steps[n].name for n in places))
+    if (failure := shrinker.backend.test(exposed)) and failure.wrong:
+        first = places[failure.wrong[0]]
+        only = with_program(case, results=(steps[first].name,))
+        others = [n for n in range(len(steps)) if n != first]
+        shrinker.attempt(_without(Workshop(shrinker.backend), only, others))
 
 
 def _remove_runs(shrinker: Shrinker, size: int) -> None:

@@ -13,6 +13,7 @@ from safecast.hunt.generator import Generator, Specimen
 class TorchGenerator(Generator[Program]):
     hang_after = 40.0
     incidental_ops = frozenset({"getitem", "view", "reshape", "unsqueeze", "transpose", "permute"})
+    cache_variable = "TORCHINDUCTOR_CACHE_DIR"
 
     def draw(self, source: str, seed: str) -> Specimen[Program]:
         rule_id, probe = "", None

@@ -142,8 +142,56 @@ _PRODUCTS = _lines("""
     F.fold(F.unfold({x}, 3, padding=1, stride=2), [{S[-2:]}], 3, padding=1, stride=2)
 """)
 
-GROUPS = (POINTWISE, _MIXING, _MOVING, _INDEXING, _WRITING, REDUCING, LAYERS, _PRODUCTS)
-SHARES = (24, 13, 20, 8, 12, 14, 7, 4)
+# Each has a decomposition or a lowering of its own, which few models meet.
+_UNCOMMON = _lines("""
+    F.{softplus({x}, {2|0.5|-1}, {1|20})|gelu({x}, approximate='tanh')|elu({x}, {c})}
+    F.{hardshrink|softshrink|leaky_relu|celu}({x}, {0.5|2.0|0.1})
+    F.{prelu({x}, {new 1})|hardtanh({x}, {-2|0}, {1|3})|softmin({x}, {a})}
+    {x}.{logit(0.1)|nan_to_num(1, 2, -3)|isposinf()|isneginf()|frexp()[0]|frexp()[1]}
+    torch.{logaddexp2|lcm|special.xlog1py|float_power|floor_divide|true_divide}({x}, {y})
+    torch.{rsub({x}, {y}, alpha={c})|fmod({x}, {c})|copysign({x}, {c})|isin({x}, {new 3})}
+    torch.{addcmul|addcdiv}({x}, {y}, {y}, value={c})
+    {x}.{masked_scatter({x} > 0, {y}.expand_as({x}))|take_along_dim({I}, {a})}
+    {x}.index_reduce({a}, {i} // 2, {new {K}}, '{prod|mean|amax}', include_self={True|False})
+    {x}.diagonal_scatter({x}.diagonal(1, {a}, {b}) * 2, 1, {a}, {b})
+    {x}.{diagonal({-1|1}, {a}, {b})|diag_embed({-1|1}, {a}, {b})|diag({-1|1})|trace()}
+    {x}.slice_scatter({x}[{:}{|1}::{2|3}] + 1, {a}, {0|1}, None, {2|3})
+    {x}.{tensor_split(3, {a})|chunk(3, {a})|unbind({a})|aminmax(dim={a})}[{0|-1}]
+    {x}.{narrow({a}, -{k}, {k})|tile([2, 1])|roll([{k}, -1], [{a}, {b}])|flip([{a}, {b}])}
+    {x}.{nanmean({a})|renorm({1|2}, {a}, 2.0)|dist({y}, {0|1|3})|diff(2, {a})|cumprod({a})}
+    torch.{var_mean|std_mean}({x}, {a}, correction={0|1|2|0.5})[{0|1}]
+    torch.linalg.{vector_norm({x}, {0.5|-1|4})|matrix_norm({x}, {1|inf|'fro'})}
+    torch.{kron({x}, {new 2, 2})|cdist({x}, {x} + 1, {1.0|2.0})|linalg.cross({x}, {new {S}})}
+    torch.addr({x}, {new {S[0]}}, {new {S[-1]}}, beta={c}, alpha={c})
+    torch.addmv({new {S[0]}}, {x}, {new {S[-1]}}, beta={0|1|2}, alpha={0|1|3})
+    F.{cosine_similarity({x}, {y}, {a})|pairwise_distance({x}, {y}, {1.0|2.0})}
+    F.{kl_div|poisson_nll_loss|hinge_embedding_loss}({x}, {new {S}}, reduction='{none|mean}')
+    F.binary_cross_entropy{_with_logits({x}|({x}.sigmoid()}, {new {S}}.detach().sigmoid())
+    F.nll_loss({x}, {x}.argmax(1), {x}[0].detach().isnan() + 0.5, ignore_index={0|1})
+    F.{multi_margin_loss({x}, {x}.argmin(1), {1|2})|one_hot({x}.argmax({a}), {n})}
+    F.{lp_pool2d({x}, 2, 2, ceil_mode=True)|local_response_norm({x}, 3)|channel_shuffle({x}, 2)}
+    F.adaptive_{avg|max}_pool{1|3}d({x}, {1|2|3|5})
+    u = F.max_pool2d({x}, 2, return_indices=True); F.max_unpool2d(u[0], u[1], 2)
+    F.interpolate({x}, {k}, mode='{linear|trilinear|nearest-exact|area}')
+    F.grid_sample({x}, {new {S[0]}, 3, 5, 2}, '{bilinear|bicubic}', '{zeros|border|reflection}')
+    F.conv_transpose2d({x}, {new {S[1]}, 2, 3, 2}, {new 2}, 2, {0|1}, {0|1})
+    F.pad({x}, [{-1|2}, {-1|3}{|, 1, -1}], mode='{reflect|replicate}')
+    {x} + torch.{eye({S[-1]}, dtype={t})[0]|logspace(0, {c}, {S[-1]}, {2|10}, dtype={t})}
+    {x} {+|<} torch.arange({=S[-1] / 2}, 0, -0.5, dtype={float32|float64|bfloat16})
+    torch.view_as_real(torch.complex({x}, {y}){.conj() * 2| + {c}|.sgn()|.sum({a})})
+    torch.{add|mul|sub}({x}, {y}, out={x}{|.clone()})
+    u = {x}.{split(2, {a})|unbind({a})|chunk(2, {a})}; u[{0|-1}].{zero_()|mul_(2)}; {x}
+    u = {x}.unsqueeze({a}).expand({=S[:a] + [3] + S[a:]}); u.select({a}, 1).add_(1); {x}
+    {x}.{view(int16)|real|imag|squeeze()|mT|flatten()[::2]|narrow({a}, 0, {k})}.mul_(2); {x}
+    {x}.{t_()|squeeze_()|unsqueeze_({a})|transpose_({a}, {b})}.add_(1)
+    {x}.{index_fill_({a}, {i}, {c})|fill_diagonal_({c})|masked_scatter_({x} > 0, {new {S}})}
+    {x}.{lerp_({y}, 0.7)|pow_({c})|fmod_({c})|floor_divide_({c})|eq_({y})|logical_not_()}
+    torch._foreach_{abs|neg|sign|sqrt|reciprocal|norm|max}([{x}, {y}])[0]
+    torch._foreach_{add|mul|div|pow|clamp_min|maximum}([{x}, {y}], {c})[0]
+""")
+
+GROUPS = (POINTWISE, _MIXING, _MOVING, _INDEXING, _WRITING, REDUCING, LAYERS, _PRODUCTS, _UNCOMMON)
+SHARES = (24, 13, 20, 8, 12, 14, 7, 4, 12)
 
 FRAGMENTS = {
     "attention": """

@@ -33,6 +33,8 @@ class Referee(private.DispatchMode):  # type: ignore[misc]
             _check_places(op, args, given)
         if name in _CHOOSING and args[0].requires_grad and _has_ties(args[0]):
             raise Undefined("any of the tied elements may get the gradient")
+        if "max_pool" in name and args[0].isnan().sum() > 1:
+            raise Undefined("any NaN of a window may be the one that is chosen")
         result = op(*args, **(kwargs or {}))
         tensors = [x for x in flattened([result]) if torch.is_tensor(x)]
         if tensors and "empty" not in name and not 0 < tensors[0].numel() <= MOST_ELEMENTS:

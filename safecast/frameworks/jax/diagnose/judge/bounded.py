@@ -159,8 +159,8 @@ def rounded(value: Any, carried: Any, dtype: str, ulps: Any = 1.0) -> Bounded:
         stays = ~np.isfinite(value) & (carried is None or np.isfinite(carried))
         stays &= is_representable(value, dtype) & (not dtype.startswith("complex"))
         radius = np.where(stays, 0, np.where(reach <= limit, radius, np.inf))
-    if "e8m0" in dtype:  # it has no zero and no sign
-        radius = np.where(value < form.underflow, np.inf, radius)
+    if "e8m0" in dtype:  # it has no zero and no sign, and its least number is flushed in float32
+        radius = np.where(value < 2 * form.underflow, np.inf, radius)
     return Bounded(value, np.asarray(radius))
 
 

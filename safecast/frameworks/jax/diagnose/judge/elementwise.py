@@ -246,6 +246,8 @@ def smooth(op: Op, function: Function, args: list[Bounded]) -> Bounded:
     if name in _NOT_MONOTONIC or name == "power":  # the corners say nothing of a pole between them
         share = 1 if name == "power" else 0.01
         result = result.unknown_where(x.slack > share * np.abs(x.value))
+    if name == "power":  # rounding may make the exponent whole
+        result = result.unknown_where((x.value < 0) & (args[1].slack > 0))
     return result
 
 

@@ -15,6 +15,7 @@ from safecast.frameworks.jax.diagnose.judge.bounded import (
     is_inexact,
     precision_of,
     rounded,
+    settled,
     wrapped,
 )
 from safecast.frameworks.jax.diagnose.judge.movement import padded
@@ -64,7 +65,8 @@ def _products(
     value, size_a, size_b = combine(x, y), np.abs(x), np.abs(y)
     eps = precision_of(dtype).eps
     if are_whole(a, b) and value.dtype.kind == "f" and np.all(combine(size_a, size_b) * eps <= 1):
-        return Bounded(value)
+        # A sum of one product may be that product, and so -0.
+        return settled(value, (value == 0) * precision_of(dtype).underflow if terms == 1 else None)
     # XLA:CPU sums a matrix product of bfloat16 or narrower in float32; a vector's, maybe not.
     sums_wide = is_matrix and eps > precision_of("float16").eps
     error = summation_error(terms, "float32" if sums_wide else dtype) + eps * (
@@ -165,7 +167,9 @@ def _fft(op: Op, x: Bounded) -> Bounded:
     value = getattr(np.fft, f"{kind.lower()}n")(x.value, lengths, axes)
     error = 8 * precision_of(dtype).eps * math.log2(count + 1)
     carried = (np.abs(x.value) * error + x.slack).sum(axes, keepdims=True)
-    return rounded(value, carried * (2 / count if kind.startswith("I") else 1), dtype)
+    result = rounded(value, carried * (2 / count if kind.startswith("I") else 1), dtype)
+    # A partial sum may overflow, though the whole does not.
+    return result.unknown_where(count * carried > precision_of(dtype).largest * error)
 
 
 RULES: Mapping[str, Callable[..., Bounded]] = {
