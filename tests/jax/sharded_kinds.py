@@ -62,6 +62,10 @@ PROGRAMS = {
     "greatest by row": (lambda x: whole(jnp.zeros((2, 256)).at[ROWS].max(x - 5)), HOLED),
     "least by row": (lambda x: whole(jnp.zeros((2, 256)).at[ROWS].min(x - 5)), HOLED),
     "cropped transposed convolution": (upsampled, LINE),
+    "greatest by a call": (lambda x: lax.reduce(x, -9.0, jax.jit(lax.max), [0]), HOLED),
+    "xor by a call": (lambda x: lax.reduce(x.astype(int), 0, jax.jit(lax.bitwise_xor), [0]), GRID),
+    "last by a long stride": (lambda x: lax.slice(x, [3], [4], [5]), LINE),
+    "last row by a stride": (lambda x: lax.slice(x, [3, 1], [4, 9], [3, 2]), GRID[:4]),
     "interior padding": (spread, LINE),
     "twice transposed roll": (transposed(transposed(neighbours)), LINE),
 }

@@ -139,6 +139,7 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     **_truths_of("divide multiply", "by_power_of_two"),
     **_truths_of("pad", "pads_unit_axis"),
     **_truths_of("reduce", "shifts_softmax"),
+    **_truths_of("slice", "idle_stride"),
     **_truths_of("", "dead foldable holds_loop holds_open_loop partitioned same_operands straight"),
     "divisor": AttributeSpec(numbers=True, words=["unknown"]),
     "inside": AttributeSpec(
@@ -209,6 +210,7 @@ _REMEDIES = {
     "disguise-reducer": _for(
         "reduce reduce_window", "reductions.disguise_reducer", "the library's kernel"
     ),
+    "drop-idle-strides": _for("slice", "indexing.drop_idle_strides", "nothing"),
     "fold-by-loop": _for("reduce reduce_window scatter", "loops.fold_by_loop", "a turn an element"),
     "isolate": RemedySpec("barriers.isolate", "the library's fusion"),
     "keep-infinity": RemedySpec(

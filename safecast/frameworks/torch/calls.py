@@ -177,6 +177,20 @@ def _channels(call: Call) -> Attribute:
     return as_attribute(weight.shape[1]) if weight is not None and weight.dim() > 2 else ()
 
 
+def _group_size(call: Call) -> Attribute:
+    groups = call.arguments.get("groups")
+    return as_attribute(call.tensors[0].shape[1] // groups) if groups and call.tensors else ()
+
+
+def _freedom(call: Call) -> Attribute:
+    """The elements that go into one variance, less the correction that was given."""
+    if (correction := call.arguments.get("correction")) is None:
+        return ()
+    shape, dim = call.tensors[0].shape or [1], call.arguments.get("dim", call.arguments.get("#1"))
+    axes = range(len(shape)) if dim in (None, []) else flattened([dim])
+    return as_attribute(math.prod(hint_of(shape[axis]) or math.inf for axis in axes) - correction)
+
+
 def _magnitude(value: Any, order: float = math.inf) -> float | None:
     """The greatest size of an element, or with `order` -inf the least; None if it is unknown."""
     if type(value) in (int, float, bool):
@@ -218,6 +232,8 @@ _ATTRIBUTES: Mapping[str, Callable[[Call], Attribute]] = {
     "equal_strides": lambda call: truth(len(set(map(str, _sizes(call, "stride")))) < 2),
     "channels": _channels,
     "finite": lambda call: [UNKNOWN],  # the eager stage looks before it matches
+    "freedom": _freedom,
+    "group_size": _group_size,
     "magnitude": _first_magnitude,
     "quotient": _headroom,
 }

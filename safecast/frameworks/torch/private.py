@@ -422,8 +422,13 @@ def mark_static(tensor: Any, axis: int) -> None:
     torch._dynamo.mark_static(tensor, axis)
 
 
+_REFUSED_WRITES = ("being mutated that has internal overlap", "as_strided() is non-compositional")
+
+
 def is_dynamos_refusal(error: BaseException) -> bool:
-    return isinstance(error, (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError))
+    """Or AOTAutograd's, of a write that it cannot make functional."""
+    is_dynamos = isinstance(error, (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError))
+    return is_dynamos or any(words in str(error) for words in _REFUSED_WRITES)
 
 
 def reference_decomposition(op: Any) -> Function | None:

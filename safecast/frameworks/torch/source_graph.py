@@ -53,6 +53,8 @@ class SourceGraph(FxView):
             return truth(self._is_written_through(op))
         if name == "shares_writes":
             return truth(self._shares_writes(op))
+        if name == "needs_gradient":
+            return truth(getattr(example(op), "requires_grad", False))
         if name == "covers_operand":
             return _covers_operand(op)
         if name == "training":

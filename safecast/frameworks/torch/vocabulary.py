@@ -101,14 +101,17 @@ _LAYOUT = AttributeSpec(words=_words("channels_last expanded plain strided_rows 
 _ATTRIBUTES = {
     **ARGUMENTS,
     **dict.fromkeys(
-        _words("channels constant dilation kernel magnitude memory_budget padding quotient stride"),
+        _words("""
+            channels constant dilation freedom group_size kernel magnitude memory_budget padding
+            quotient stride
+        """),
         NUMBERS,
     ),
     **dict.fromkeys(
         _words("""
             broadcasts_dynamic covers_operand equal_strides escapes finite has_gaps last_axis
-            of_temporary_view on_changed_input one_column rounds_scale shares_writes training
-            written_through
+            needs_gradient of_temporary_view on_changed_input one_column rounds_scale shares_writes
+            training written_through
         """),
         TRUTH,
     ),

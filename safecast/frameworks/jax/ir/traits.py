@@ -14,6 +14,7 @@ from safecast.frameworks.jax.ir.ops import (
     attribute,
     body_ops,
     float_elements,
+    integers,
     is_used,
     name_of,
     producer,
@@ -66,6 +67,8 @@ def _reducer(graph: Graph, op: Any) -> Attribute:
     *computing, _ = body_ops(op.regions[len(op.regions) - 1])
     if len(computing) != 1:
         return ["other" if computing else "none"]
+    if name_of(computing[0]) == "call":
+        return ["call", *_reducer(graph, graph.callee(computing[0]))]
     return [name_of(computing[0]) + "_of_one" * _same_operands(graph, computing[0])]
 
 
@@ -142,6 +145,13 @@ def _pads_unit_axis(graph: Graph, op: Any) -> bool:
     return any(before == 1 < after for before, after in zip(*shapes, strict=True))
 
 
+def _has_idle_stride(graph: Graph, op: Any) -> bool:
+    if name_of(op) != "slice":
+        return False
+    axes = zip(integers(op, "strides"), graph.type_of(op.results[0]).shape, strict=True)
+    return any(length == 1 < stride for stride, length in axes)
+
+
 def _reduced_length(graph: Graph, op: Any) -> Attribute:
     if name_of(op) != "reduce":
         return ()
@@ -175,6 +185,7 @@ _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "foldable": _is_foldable,
     "holds_loop": lambda graph, op: any(name_of(inner) == "while" for inner in graph.held(op)),
     "holds_open_loop": _holds_open_loop,
+    "idle_stride": _has_idle_stride,
     "inside": lambda graph, op: list(graph.enclosing(op)),
     "magnitude": _magnitude,
     "operand_count": lambda graph, op: (len(op.operands),),

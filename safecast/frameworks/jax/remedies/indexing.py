@@ -99,6 +99,15 @@ def crop_by_slice(site: Site) -> None:
         site.replace(_slice(x, [max(-low, 0) for low, _, _ in config], site.result_type.shape))
 
 
+def drop_idle_strides(site: Site) -> None:
+    """Exact: a slice takes no step along an axis of which it keeps one element."""
+    is_single = np.equal(site.result_type.shape, 1)
+    after_start = np.add(integers(site.op, "start_indices"), 1)
+    for name, new in (("limit_indices", after_start), ("strides", 1)):
+        numbers = np.where(is_single, new, integers(site.op, name))
+        site.op.attributes[name] = integer_array(numbers.tolist())
+
+
 def dilate_by_reshape(site: Site) -> None:
     x, filler = site.operands
     site.replace(_pad_by_reshape(x, filler, _padding(site)))

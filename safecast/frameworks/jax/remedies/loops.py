@@ -43,7 +43,8 @@ def _reduce(site: Site) -> None:
         strides, gaps = (
             integers(site.op, name, [1] * rank) for name in ("window_strides", "window_dilations")
         )
-    if not math.prod(window + grid) or (site.name == "reduce" and math.prod(window) == 1):
+    is_trivial = math.prod(window) == 1 if site.name == "reduce" else not rank
+    if is_trivial or not math.prod(window + grid):
         return  # XLA needs no reducer for these
 
     def step(digits: Index) -> tuple[Index, Index, None]:

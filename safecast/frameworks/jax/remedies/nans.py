@@ -16,6 +16,7 @@ from safecast.frameworks.jax.ir.ops import attributes_of, body_ops, integers, na
 from safecast.frameworks.jax.remedies.reductions import (
     FEW_ELEMENTS,
     disguise_reducer,
+    inline_plain_reducer,
     keep_fused,
     runs_across_rows,
 )
@@ -28,6 +29,8 @@ _CHOOSING = ("clamp", "maximum", "minimum")
 
 def keep_nan(site: Site) -> None:
     """Exact: the result is NaN just where an element that went into it is."""
+    if site.op.regions:
+        inline_plain_reducer(site)
     ops = body_ops(site.op.regions[0])[:-1] if site.op.regions else [site.op]
     if not is_float(site.result_type.dtype) or len(ops) != 1 or name_of(ops[0]) not in _CHOOSING:
         return

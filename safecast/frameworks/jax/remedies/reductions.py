@@ -34,6 +34,17 @@ def plain_reducer(op: Any) -> Any:
     return computing[0] if is_plain and set(computing[0].operands) == arguments else None
 
 
+def inline_plain_reducer(site: Site) -> None:
+    """Where the body only calls a function that is such an op, as XLA does."""
+    call = body_ops(site.op.regions[0])[0]
+    if name_of(call) == "call" and (op := plain_reducer(site.graph.callee(call))):
+        site.build_before(call)
+        inlined = site.create_op(name_of(op), [op.results[0].type], list(call.operands))
+        call.results[0].replace_all_uses_with(inlined.results[0])
+        call.erase()
+        site.build_before(site.op)
+
+
 def disguise_reducer(site: Site) -> None:
     """Keeps a reduction in XLA's own loop, as a library takes only a reducer of one op."""
     if (op := plain_reducer(site.op)) is None or is_complex(site.result_type.dtype):

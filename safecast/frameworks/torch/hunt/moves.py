@@ -39,7 +39,7 @@ _MIXING = _lines("""
     {x} {+|*|-|/} torch.{ones_like|zeros_like}({x})
     {x} {+|*} torch.full(({S},), {c}, dtype={t}){||.cumsum({a})}
     {x} {+|*|<} (torch.arange({S[-1]}, dtype={t}) {*|+|//|%} {c})
-    torch.linspace({c}, {c}, {S[-1]}, dtype={t}) + {x}
+    torch.linspace({0|-2.5|3}, {1|0.5|7.0|100}, {S[-1]}, dtype={t}) + {x}
     {x}.{clone|contiguous|detach}()
     torch._foreach_{add|mul|sub|maximum|div}([{x}, {y}], [{y}, {y}])[0]
     F.dropout({x}, {0.0, True|0.5, False})

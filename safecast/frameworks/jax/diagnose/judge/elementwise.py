@@ -93,6 +93,8 @@ def evaluate(op: Op, args: list[Bounded]) -> Bounded:
     is_complex = args[0].value.dtype.kind == "c"
     if name == "abs" and is_complex:
         return rounded(np.abs(args[0].value), args[0].radius, dtype, 8)
+    if name == "negate" and "e8m0" in dtype:  # it has no sign
+        return rounded(-args[0].value, args[0].radius, dtype)
     if name in _NEVER_ROUNDS and not (is_complex and len(args) > 1):
         radii = [arg.radius for arg in args if arg.radius is not None]
         return settled(

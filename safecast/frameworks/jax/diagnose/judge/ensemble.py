@@ -57,8 +57,8 @@ def _rounding(seed: int, direction: int) -> Rounding:
             # A sum's bound is far above its real error as it is.
             gain = direction * (1 if is_sum else _GAIN)
             value = value + gain * noise * np.where(is_open, 0, result.radius)
-        value = np.asarray(value).astype(numpy_dtype(dtype)).astype(value.dtype)
-        return Bounded(value, None, result.shift).unknown_where(is_open)
+        stored = Bounded.exactly(np.asarray(value).astype(numpy_dtype(dtype)))
+        return Bounded(stored.value, stored.radius, result.shift).unknown_where(is_open)
 
     return round_once
 
