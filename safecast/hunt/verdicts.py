@@ -57,6 +57,8 @@ def settle(quarry: Quarry, found: Encounter, home: Path) -> Catch:
     finding = quarry.finding
     verdict, rules = (HARM, list(quarry.rules)) if quarry.is_harm else (NEW, [])
     try:
+        if quarry.is_harm and finding.failure.kind == "wrong result":
+            verdict, rules = _bared_by_the_cure(finding) or (verdict, rules)
         if not quarry.is_harm:
             investigate.locate(finding)
             verdict, rules = _classify(finding, quarry.bare)
@@ -103,7 +105,7 @@ def _classify(finding: Finding, bare: Backend[Any]) -> tuple[str, list[str]]:
     active = [rule for rule in rules if decisions[rule.id].state in APPLIED]
     fired = backend.matching(finding.case, active)
     if fired and bare.passes(finding.case):
-        return HARM, fired
+        return _bared_by_the_cure(finding) or (HARM, fired)
     # Without the guard it shrinks further, past whatever hid it from a rule.
     core = Finding(bare, finding.case, bare.test(finding.case) or finding.failure)
     shrink(core, bare.shrink_passes)
@@ -115,6 +117,16 @@ def _classify(finding: Finding, bare: Backend[Any]) -> tuple[str, list[str]]:
             if due.basis == "bounds":  # else its probes are right here, and it cures by chance
                 return MISS, [name]
     return (MISS, fired) if fired else (NEW, [])
+
+
+def _bared_by_the_cure(finding: Finding) -> tuple[str, list[str]] | None:
+    """Unguarded, two faults may undo each other. It is no harm to cure one if the other has a rule."""
+    backend, settings = finding.backend, finding.backend.settings
+    exact = [rule for rule in load_table(settings).of(backend.framework) if rule.tier == "exact"]
+    for name in backend.matching(finding.case, exact) if exact else ():
+        if backend.under(settings.with_arguments(force=name)).passes(finding.case):
+            return OFF, [name]
+    return None
 
 
 def _in_the_table(finding: Finding) -> list[str]:

@@ -112,6 +112,14 @@ def add_indexing_kinds():
          x.reshape(20, 20), np.array([30, 4]), right=19 * 20 + 5)  # fmt: skip
 
 
+def add_shift_kinds():
+    def shifted(is_set, x):
+        return lax.shift_right_logical(jnp.where(is_set, np.array(-1, x.dtype), x), x)
+
+    if hasattr(jnp, "int2") and jax.__version_info__ >= (0, 7, 1):
+        kind("shift of an int2 constant", shifted, np.ones(1, bool), np.ones(1, "int2"), right=[1])
+
+
 def add_loop_kinds():
     def trips(start, goes_on, step):
         def count(n):
@@ -335,6 +343,7 @@ add_8_bit_kinds(np.uint8)
 add_update_kinds()
 add_nan_kinds()
 add_indexing_kinds()
+add_shift_kinds()
 add_loop_kinds()
 add_convolution_kinds()
 kind(

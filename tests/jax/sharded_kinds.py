@@ -66,6 +66,8 @@ PROGRAMS = {
     "xor by a call": (lambda x: lax.reduce(x.astype(int), 0, jax.jit(lax.bitwise_xor), [0]), GRID),
     "last by a long stride": (lambda x: lax.slice(x, [3], [4], [5]), LINE),
     "last row by a stride": (lambda x: lax.slice(x, [3, 1], [4, 9], [3, 2]), GRID[:4]),
+    "two updates": (lambda x: x.at[1:3].set(-x[:2]).at[1:2].set(9), LINE),
+    "update of a whole": (lambda x: x + whole(x * 2).at[1].set(9), LINE),
     "interior padding": (spread, LINE),
     "twice transposed roll": (transposed(transposed(neighbours)), LINE),
 }

@@ -34,6 +34,11 @@ KINDS = {
     "shuffle of single channels": ("x = distinct(2, 3, 4, 4).half()", "channel_shuffle(x, 3)"),
     "byte linspace": ("x = distinct(9).byte()", "x + linspace(0.9, 4.9, 9, dtype=uint8)"),
     "ignored vector product": ("x = integers(4, 4)", "addmv(x[0], x * nan, x[1], alpha=0)"),
+    "ignored bias of one row": ("x = integers(4, 4)", "addmm(x[0] * nan, x[:1], x, beta=0)"),
+    "scatter into a temporary's bits": (
+        "x = distinct(9); at = tensor([2]); new = ones(1).int()",
+        "y = x.flip(0); y.view(int32).index_put_((at,), new); y",
+    ),
     "argmin of halves": ("x = distinct(3, 7).half()", "(x.t() + 1).argmin(keepdim=True)"),
     "bytes by row": ("x = (distinct(3, 40) + 7).byte()", "x.amin(1), (-x.char()).amax(1)"),
     "sinh near overflow": ("x = repeated(89.0, -89.0)", "sinh(x), i0(x)"),

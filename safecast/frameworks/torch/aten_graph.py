@@ -20,6 +20,7 @@ from safecast.frameworks.torch.vocabulary import ELEMENTWISE, MOVING, SCATTERS, 
 from safecast.table.graph import UNKNOWN, Attribute
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+_ADDING_A_PRODUCT = ("addbmm", "addmm", "addmv", "addr", "baddbmm")
 _KEEP_ORDER = ("alias", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze", "view_as_real")
 
 
@@ -330,6 +331,7 @@ _ATTRIBUTES: Mapping[str, Callable[[AtenGraph, Any], Attribute]] = {
     "has_gaps": _has_gaps,
     "last_axis": _last_axis,
     "memory_budget": lambda view, op: [view._memory_budget],
+    "of_product": lambda view, op: truth(_origin(view, op)[0] in _ADDING_A_PRODUCT),
     "of_temporary_view": _of_temporary_view,
     "on_changed_input": AtenGraph._on_changed_input,
     "one_column": _one_column,

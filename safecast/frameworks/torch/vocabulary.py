@@ -110,8 +110,8 @@ _ATTRIBUTES = {
     **dict.fromkeys(
         _words("""
             broadcasts_dynamic covers_operand equal_strides escapes finite has_gaps last_axis
-            needs_gradient of_temporary_view on_changed_input one_column rounds_scale shares_writes
-            training written_through
+            needs_gradient of_product of_temporary_view on_changed_input one_column rounds_scale
+            shares_writes training written_through
         """),
         TRUTH,
     ),

@@ -47,6 +47,7 @@ def inline_plain_reducer(site: Site) -> None:
 
 def disguise_reducer(site: Site) -> None:
     """Keeps a reduction in XLA's own loop, as a library takes only a reducer of one op."""
+    inline_plain_reducer(site)
     if (op := plain_reducer(site.op)) is None or is_complex(site.result_type.dtype):
         return
     if site.name == "reduce" and site.graph.is_partitioned:

@@ -47,8 +47,7 @@ def widen(site: Site) -> None:
     elif site.name in _SHIFTING_RIGHT and bits(site.result_type.dtype) < 32:
         # The op, not the type, says what fills the upper bits.
         x, amount = site.operands
-        sign = "u" * (site.name == "shift_right_logical")
-        wide = x.convert(f"{sign}int{bits(x.dtype)}").convert(f"{sign}int32")
+        wide = (x.convert("int32") << 32 - bits(x.dtype)).apply(site.name, 32 - bits(x.dtype))
         site.replace(wide.apply(site.name, amount.convert(wide.dtype)).convert(x.dtype))
     elif site.name not in _NOT_WIDENED:
         retype(site, _wider, _convert_visibly)
