@@ -1,6 +1,6 @@
 """Healthy programs that default rules fire on, or once did: time and temporary memory.
 
-python -m benchmarks.harm [reductions|updates|training|attention|compiles ...]
+python -m benchmarks.harm [reductions|updates|training|sharded|attention|compiles ...]
 
 Each time is a ratio to the unguarded program; the control is a second unguarded compile.
 """
@@ -90,6 +90,19 @@ def training() -> Iterator[Row]:
         yield f"{name} on 4 devices", step, data_parallel(*arguments)
 
 
+def sharded() -> Iterator[Row]:
+    rows = NamedSharding(Mesh(np.array(jax.devices()), ["d"]), PartitionSpec("d"))
+    grid, heads = jax.device_put((normal(2048, 2048), normal(8, 256, 4, 64)), rows)
+    weights = jax.jit(lambda x: x.astype("int2"))(grid)
+    places = jnp.asarray(generator.integers(0, 64, 2048))
+    yield "maximum of each row", lambda x: x.max(1), (grid,)
+    yield "clipping by the largest", lambda x: x / jnp.maximum(abs(x).max(), 1), (grid,)
+    yield "maximum by segment", lambda x: jax.ops.segment_max(x, places, 64), (grid,)
+    yield "attention", lambda x: jax.nn.dot_product_attention(x, x, x), (heads,)
+    yield "update of a row", lambda x: x.at[5].set(1), (grid,)
+    yield "int2 weights", lambda w, x: w.astype(x.dtype) @ x, (weights, normal(2048, 64))
+
+
 def attention() -> Iterator[Row]:
     attend = jax.nn.dot_product_attention
     gradient = jax.grad(lambda *qkv: attend(*qkv).sum(), (0, 1, 2))
@@ -144,7 +157,8 @@ def compiles() -> None:
 
 if __name__ == "__main__":
     print(f"jax {jax.__version__}")
-    parts = {part.__name__: part for part in (reductions, updates, training, attention, compiles)}
+    every = (reductions, updates, training, sharded, attention, compiles)
+    parts = {part.__name__: part for part in every}
     for chosen in sys.argv[1:] or parts:
         for row in parts[chosen]() or ():
             compare(*row, donates=chosen == "updates")

@@ -120,7 +120,7 @@ def _classify(finding: Finding, bare: Backend[Any]) -> tuple[str, list[str]]:
 
 
 def _bared_by_the_cure(finding: Finding) -> tuple[str, list[str]] | None:
-    """Unguarded, two faults may undo each other. It is no harm to cure one if the other has a rule."""
+    """Unguarded, two faults may undo each other. Gives the other's rule, if that is off."""
     backend, settings = finding.backend, finding.backend.settings
     exact = [rule for rule in load_table(settings).of(backend.framework) if rule.tier == "exact"]
     for name in backend.matching(finding.case, exact) if exact else ():

@@ -237,7 +237,9 @@ class Graph:
             return number
         op = producer(value)
         sources = op.operands if op is not None and self.name(op) in ELEMENTWISE else ()
-        known = [self._folded(x, depth - 1) is not None for x in sources or self.aliases(value) or ()]
+        known = [
+            self._folded(x, depth - 1) is not None for x in sources or self.aliases(value) or ()
+        ]
         return math.nan if known and all(known) else None
 
     def _standing_for(self, value: Any, arguments: Sequence[Any]) -> list[Any]:

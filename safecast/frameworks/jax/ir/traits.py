@@ -169,7 +169,7 @@ def _shifts_softmax(graph: Graph, op: Any) -> bool:
 
 
 def _users(op: Any, through: Collection[str] = ("convert",)) -> set[Any]:
-    found, pending = set(), [op]
+    found, pending = set[Any](), [op]
     while pending:
         users = {use.owner.operation for result in pending.pop().results for use in result.uses}
         pending += (user for user in users - found if name_of(user) in through)

@@ -35,6 +35,8 @@ class Referee(private.DispatchMode):  # type: ignore[misc]
             raise Undefined("any of the tied elements may get the gradient")
         if "max_pool" in name and args[0].isnan().sum() > 1:
             raise Undefined("any NaN of a window may be the one that is chosen")
+        if name.startswith("upsample_bi") and not is_inexact(args[0]):
+            raise Undefined("its weights may be rounded in any way")
         result = op(*args, **(kwargs or {}))
         tensors = [x for x in flattened([result]) if torch.is_tensor(x)]
         if tensors and "empty" not in name and not 0 < tensors[0].numel() <= MOST_ELEMENTS:

@@ -76,6 +76,9 @@ def _products(
     if b.radius is not None:
         carried = carried + combine((size_a + a.slack) * (1 + error), b.radius)
     result = rounded(value, carried + terms * precision_of(dtype).underflow, dtype)
+    if not np.isfinite(value).all():  # a term that overflows against an infinity, unless fused
+        reach = combine(*(np.nan_to_num(size, posinf=0) for size in (size_a, size_b)))
+        result = result.unknown_where(~np.isfinite(value) & (reach > precision_of(dtype).largest))
     # A term or a partial sum may overflow, though the whole does not.
     return result.unknown_where(
         np.isfinite(value) & (carried > precision_of(dtype).largest * error)
