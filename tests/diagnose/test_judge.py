@@ -153,6 +153,26 @@ def test_what_the_specification_leaves_open_is_not_judged(function):
     assert (bound.slack == np.inf).all()
 
 
+@pytest.mark.parametrize(
+    ("function", "numbers", "legal"),
+    [
+        (lambda x: jnp.fft.rfft(x)[1].real, [3e38] * 4, np.nan),
+        (lambda x: 1 / (x[:1] @ x[1:]), [0, -1], -np.inf),
+        (lambda x: x[:2] @ x[2:], [np.inf, 3e38, 1, -9], np.nan),
+        (lambda x: (-2.0) ** (x[0] / 3), [1e9], np.inf),
+    ],
+    ids=[
+        "overflow within an FFT",
+        "sum of one zero",
+        "term that overflows",
+        "exponent that rounds",
+    ],
+)
+def test_another_legal_result_is_accepted(function, numbers, legal):
+    (bound,) = judge(function, np.float32(numbers))
+    assert not bound.rejects(np.float32(legal)).any()
+
+
 def test_a_custom_call_and_an_endless_loop_are_named():
     def function(x):
         echoed = jax.pure_callback(lambda x: x, jax.ShapeDtypeStruct((), np.int32), x)

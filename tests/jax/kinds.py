@@ -112,7 +112,15 @@ def add_indexing_kinds():
          x.reshape(20, 20), np.array([30, 4]), right=19 * 20 + 5)  # fmt: skip
 
 
-def add_shift_kinds():
+def add_hunted_kinds():
+    def taken_back(x):
+        return lax.slice(lax.broadcast(x, [2]), [0, 0], [1, len(x)])
+
+    nans, zeros = np.float32([np.nan] * 2), np.zeros(2, np.float16)
+    kind("sliced broadcast of abs", lambda x: taken_back(abs(x)) >= 0, nans, right=[[0, 0]])
+    kind("computed zero", lambda x: abs(x) >= lax.log1p(np.zeros(2, x.dtype)), nans, right=[0, 0])
+    kind("sliced tiny divisor", lambda x: x / jnp.full(4, 1e-6, x.dtype)[:2], zeros, right=zeros)
+
     def shifted(is_set, x):
         return lax.shift_right_logical(jnp.where(is_set, np.array(-1, x.dtype), x), x)
 
@@ -343,7 +351,7 @@ add_8_bit_kinds(np.uint8)
 add_update_kinds()
 add_nan_kinds()
 add_indexing_kinds()
-add_shift_kinds()
+add_hunted_kinds()
 add_loop_kinds()
 add_convolution_kinds()
 kind(

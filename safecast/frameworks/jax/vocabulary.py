@@ -138,7 +138,7 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     **_truths_of("dynamic_update_slice scatter", "overwrites_its_source"),
     **_truths_of("divide multiply", "by_power_of_two"),
     **_truths_of("pad", "pads_unit_axis"),
-    **_truths_of("reduce", "shifts_softmax"),
+    **_truths_of("all_reduce reduce reduce_scatter scatter", "shifts_softmax"),
     **_truths_of("slice", "idle_stride"),
     **_truths_of("", "dead foldable holds_loop holds_open_loop partitioned same_operands straight"),
     "divisor": AttributeSpec(numbers=True, words=["unknown"]),

@@ -302,6 +302,10 @@ def _broadcasts_dynamic(view: AtenGraph, op: Any) -> Attribute:
     return truth(any(type(n) is not int and hint_of(n) == 1 != hint_of(m) for n, m in pairs))
 
 
+def _has_divided_size(view: AtenGraph, op: Any) -> Attribute:
+    return truth(any("//" in _layout_text(x) for x in view.operands(op)[:1]))
+
+
 def _has_gaps(view: AtenGraph, op: Any) -> Attribute:
     for x in filter(torch.is_tensor, example(view.operands(op)[:1])):
         axes = [
@@ -327,6 +331,7 @@ _ATTRIBUTES: Mapping[str, Callable[[AtenGraph, Any], Attribute]] = {
     "constant": _constant_operands,
     "copy_of": AtenGraph._copy_of,
     "destination": AtenGraph._destination,
+    "divided_size": _has_divided_size,
     "escapes": AtenGraph._escapes,
     "has_gaps": _has_gaps,
     "last_axis": _last_axis,

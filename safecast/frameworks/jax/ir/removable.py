@@ -27,6 +27,7 @@ _UNDONE_BY = {
     "imag": "complex",
     "real": "complex",
 }
+_GROWING = ("broadcast_in_dim", "concatenate", "pad")
 _REARRANGING = frozenset((*MOVEMENT, "reduce", "reduce_window", "sort"))
 
 
@@ -57,8 +58,8 @@ def rearranged_by(graph: Graph, op: Any, name: str) -> list[Any]:
     if name not in _REARRANGING or len(op.results) != 1:
         return []
     result, sources = graph.type_of(op.results[0]), list(op.operands)
-    if name == "slice" and (inner := producer(sources[0])):  # it may take back what was joined
-        sources += inner.operands if graph.name(inner) in ("concatenate", "pad") else ()
+    if name == "slice" and (inner := producer(sources[0])):  # it may take back what was added
+        sources += inner.operands if graph.name(inner) in _GROWING else ()
     elif name != "concatenate":
         del sources[2 if name == "dynamic_update_slice" else 1 :]
     types = map(graph.type_of, sources)

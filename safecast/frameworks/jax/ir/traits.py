@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # A precondition must be proven, so here an op that we cannot classify counts as one of these.
 _EFFECTFUL = (*tagged("effects"), UNKNOWN)
+_SPANNING = ("all_reduce", "reduce_scatter")  # over the replicas of a pmap too
 # What JAX's softmax and logsumexp do to their maximum before they subtract it.
 _SPREADING = (*RESHAPING, *tagged("annotation"), "convert", "is_finite", "maximum", "select")
 
@@ -191,7 +192,7 @@ _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "operand_count": lambda graph, op: (len(op.operands),),
     "overwrites_its_source": _overwrites_its_source,
     "pads_unit_axis": _pads_unit_axis,
-    "partitioned": lambda graph, op: graph.is_partitioned,
+    "partitioned": lambda graph, op: graph.is_partitioned or name_of(op) in _SPANNING,
     "reduced_length": _reduced_length,
     "reducer": _reducer,
     "same_operands": _same_operands,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pkgutil
+import re
 import statistics
 import timeit
 import warnings
@@ -147,7 +148,10 @@ def _failure(ruling: Appraisal) -> Failure | None:
     if ruling.verdict == "undecided" or (ruling.error and private.is_dynamos_refusal(ruling.error)):
         raise Inconclusive(ruling.detail)
     if ruling.error:
-        return Failure("error", summary(ruling.error).partition(": ")[2] or summary(ruling.error))
+        text = summary(ruling.error)
+        # Inductor's own words are the same for all C++ that does not compile.
+        cause = re.findall(r":\d+: error(: .{,100})", str(ruling.error))
+        return Failure("error", (text.partition(": ")[2] or text) + "".join(cause[:1]))
     if ruling.verdict == "right":
         return None
     is_result = ruling.spot and ruling.spot.kind == "result"

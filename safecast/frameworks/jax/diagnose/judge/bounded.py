@@ -150,7 +150,7 @@ def rounded(value: Any, carried: Any, dtype: str, ulps: Any = 1.0) -> Bounded:
     size = np.abs(value)
     reach = size if carried is None else size + carried
     radius = reach * (form.eps * ulps)
-    radius += form.underflow
+    radius += form.underflow * (2 if dtype.startswith("complex") else 1)  # in each part
     if carried is not None:
         radius += carried
     limit = min(form.largest * (1 + form.eps / 4), np.finfo(np.float64).max)
