@@ -116,3 +116,12 @@ def test_a_seeded_hunt_meets_no_miss_and_no_harm(command):
     _, summary = command("hunt", "--framework", "torch", "--jobs", 1, "--out", "o", "--programs", 8)
     assert [each for each in summary["findings"] if each["verdict"] != "new"] == []
     assert summary["verdicts"]["not judged"] <= 2, summary["not_judged"]
+
+
+def test_a_hunt_leaves_the_users_compile_cache_alone(python, tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    (temporary := tmp_path / "tmp").mkdir()
+    hunt = ("hunt", "--framework", "torch", "--source", "models", "--programs", 1, "--jobs", 1)
+    done = python("-m", "safecast", *hunt, "--json", "--out", "o", TMPDIR=str(temporary))
+    assert json.loads(done.stdout)["verdicts"]["not judged"] == 0
+    assert list(temporary.glob("torchinductor_*/*/*.so")) == []

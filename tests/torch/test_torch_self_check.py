@@ -388,3 +388,17 @@ def test_ranks_keep_their_bits_and_stay_together_when_one_is_healed(python, writ
     (first, second), logs = run("faulty")
     assert first[:2] == second[:2] and second[2] <= 1
     assert ["the compiler gets" in log for log in logs] == [False, True]
+
+
+def test_foreach_on_a_view_is_held_to_eagers_gradient(needs_fault):
+    def scaled(x):
+        row = (x + 1)[:1]
+        torch._foreach_mul_([row], 3)
+        return row.sum()
+
+    needs_fault("aot-foreach-on-view-loses-gradient")
+    safecast.install(verify=True)
+    x = torch.ones(2, requires_grad=True)
+    with healing():
+        torch.compile(scaled)(x).backward()
+    assert x.grad.tolist() == [3, 0]

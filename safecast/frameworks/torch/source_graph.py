@@ -55,6 +55,8 @@ class SourceGraph(FxView):
             return truth(self._shares_writes(op))
         if name == "needs_gradient":
             return truth(getattr(example(op), "requires_grad", False))
+        if name == "writes_tracked_view":
+            return truth(_writes_tracked_view(op))
         if name == "covers_operand":
             return _covers_operand(op)
         if name == "training":
@@ -93,6 +95,12 @@ class SourceGraph(FxView):
             return False
         holders = [node for node in self.graph.nodes if _storage(node) is storage]
         return any(n.op == "placeholder" or any(user > op for user in n.users) for n in holders)
+
+
+def _writes_tracked_view(op: Any) -> bool:
+    """An optimiser's parameters are not tracked: it writes to them with autograd off."""
+    targets = filter(torch.is_tensor, example(written_by(op)))
+    return any(x._base is not None and x.grad_fn is not None for x in targets)
 
 
 def _covers_operand(op: Any) -> Attribute:

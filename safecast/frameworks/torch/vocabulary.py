@@ -111,7 +111,7 @@ _ATTRIBUTES = {
         _words("""
             broadcasts_dynamic covers_operand divided_size equal_strides escapes finite has_gaps
             last_axis needs_gradient of_product of_temporary_view on_changed_input one_column
-            rounds_scale shares_writes training written_through
+            rounds_scale shares_writes training writes_tracked_view written_through
         """),
         TRUTH,
     ),

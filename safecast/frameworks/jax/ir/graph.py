@@ -243,7 +243,8 @@ class Graph:
         return math.nan if known and all(known) else None
 
     def _standing_for(self, value: Any, arguments: Sequence[Any]) -> list[Any]:
-        return [] if value in arguments else self.aliases(value) or []
+        """The last, since that is the update if an op overwrites all of an array."""
+        return [] if value in arguments else (self.aliases(value) or [])[-1:]
 
     def _offset(self, value: Any, origin: Any) -> float | None:
         """The constant `value - origin`."""

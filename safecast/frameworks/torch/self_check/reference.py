@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from safecast.frameworks.torch import private
+from safecast.frameworks.torch.calls import op_name
 from safecast.frameworks.torch.fx_view import node_name
 from safecast.frameworks.torch.self_check import draws
 from safecast.frameworks.torch.self_check.arithmetic import in_float64, plainly
@@ -74,7 +75,11 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
                 drawn = draws.as_inductor(op, args, options, self, is_dropout=self._is_dropout)
                 if drawn is not NotImplemented:
                     return drawn
-        return self._compute(op, args, options)
+        result = self._compute(op, args, options)
+        if op_name(op).startswith("_foreach_") and op_name(op).endswith("_"):
+            # Under a mode torch does not, and autograd would miss the write to a view.
+            torch.autograd.graph.increment_version(args[0])
+        return result
 
     def _within(self, argument: Any) -> Any:
         if not isinstance(argument, torch.fx.GraphModule):
