@@ -32,6 +32,10 @@ KINDS = {
     "unfold of a temporary": (ROWS, "y = x * 2; y.unfold(1, 3, 4)[:, :, 0].zero_(); y"),
     "add through broadcast_to": ("x = repeated(inf, 1.0)", "x.broadcast_to([2, 32])[1].add_(1); x"),
     "shuffle of single channels": ("x = distinct(2, 3, 4, 4).half()", "channel_shuffle(x, 3)"),
+    "shuffle of channels last": (
+        "x = distinct(3, 2, 5, 8).contiguous(memory_format=channels_last)",
+        "channel_shuffle(x + 1, 2)",
+    ),
     "byte linspace": ("x = distinct(9).byte()", "x + linspace(0.9, 4.9, 9, dtype=uint8)"),
     "ignored vector product": ("x = integers(4, 4)", "addmv(x[0], x * nan, x[1], alpha=0)"),
     "ignored bias of one row": ("x = integers(4, 4)", "addmm(x[0] * nan, x[:1], x, beta=0)"),

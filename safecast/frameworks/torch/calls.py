@@ -177,9 +177,9 @@ def _channels(call: Call) -> Attribute:
     return as_attribute(weight.shape[1]) if weight is not None and weight.dim() > 2 else ()
 
 
-def _group_size(call: Call) -> Attribute:
-    groups = call.arguments.get("groups")
-    return as_attribute(call.tensors[0].shape[1] // groups) if groups and call.tensors else ()
+def _shuffles(call: Call) -> Attribute:
+    groups = call.arguments.get("groups", call.arguments.get("#1"))
+    return truth(groups not in (1, hint_of(call.tensors[0].shape[1])))
 
 
 def _freedom(call: Call) -> Attribute:
@@ -233,7 +233,7 @@ _ATTRIBUTES: Mapping[str, Callable[[Call], Attribute]] = {
     "channels": _channels,
     "finite": lambda call: [UNKNOWN],  # the eager stage looks before it matches
     "freedom": _freedom,
-    "group_size": _group_size,
     "magnitude": _first_magnitude,
     "quotient": _headroom,
+    "shuffles": _shuffles,
 }

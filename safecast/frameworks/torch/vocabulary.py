@@ -102,7 +102,7 @@ _ATTRIBUTES = {
     **ARGUMENTS,
     **dict.fromkeys(
         _words("""
-            channels constant dilation freedom group_size kernel magnitude memory_budget padding
+            channels constant dilation freedom kernel magnitude memory_budget padding
             quotient stride
         """),
         NUMBERS,
@@ -130,6 +130,7 @@ _ATTRIBUTES = {
     "literals": AttributeSpec(words=_words("float int integer_zero negative_zero symbol")),
     "origin": AttributeSpec(words=None),
     "rereads": AttributeSpec(words=("copy", "moved"), ops=(*SCATTERS, *_FOREACH, "copy_")),
+    "shuffles": AttributeSpec(words=TRUTH.words, ops=("channel_shuffle",)),
     "stores": AttributeSpec(words=("changed_input", "other"), ops=("copy_",)),
     "swaps": AttributeSpec(words=("last", "middle", "other"), ops=("permute",)),
 }

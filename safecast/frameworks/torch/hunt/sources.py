@@ -66,8 +66,9 @@ def _kernel(chance: Random) -> TorchCase:
     dtype = getattr(torch, chance.choice(("float32", "float32", "bfloat16", "float16")))
     template = chance.choice([*moves.POINTWISE, *moves.REDUCING, *moves.LAYERS])
     templates.apply(sketch, template, sketch.new(values.shape(chance), dtype))
-    # In float64 a number in the code, or in a mix of dtypes, would be another number.
-    if any(x.dtype != dtype for x in sketch.inputs.values()) or "{c}" in template:
+    # In float64 a number in the code, a default eps, or a mix of dtypes would be another number.
+    has_number = "{c}" in template or "rms_norm" in sketch.lines[-1]
+    if has_number or any(x.dtype != dtype for x in sketch.inputs.values()):
         raise ValueError("it has no one reference")
     return sketch.case(is_compiled=False)
 
