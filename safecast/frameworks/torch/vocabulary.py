@@ -56,8 +56,8 @@ _OTHERS = _words(f"""
     _log_softmax _softmax _to_copy _weight_norm_interface adaptive_max_pool2d adaptive_max_pool3d
     addbmm addmm addmv addr all amax amin aminmax any arange argmax argmin avg_pool2d
     avg_pool2d_backward avg_pool3d avg_pool3d_backward baddbmm bmm bucketize col2im
-    channel_shuffle convolution_backward copy_ cummax cummin cumprod cumsum dot embedding_dense_backward full
-    fractional_max_pool2d fractional_max_pool3d
+    channel_shuffle convolution_backward copy_ cummax cummin cumprod cumsum dot
+    embedding_dense_backward full fractional_max_pool2d fractional_max_pool3d
     grid_sampler_2d histc im2col index_add index_copy index_fill index_select interpolate iota item
     linalg_vector_norm linspace logcumsumexp logsumexp max max_pool2d_with_indices
     max_pool2d_with_indices_backward max_pool3d_with_indices mean min mm multi_margin_loss
