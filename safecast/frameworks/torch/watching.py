@@ -42,7 +42,12 @@ class _WatchingGuard:
         self._ops = (*OPS, *more_ops)
         self.graphs: list[GraphView] = []
         shipped = table.load(vocabularies()).of("torch")
-        self._rules = tuple(rule for rule in shipped if stage_of(rule) in ("kernels", "loops"))
+        self._rules = tuple(
+            rule
+            for rule in shipped
+            if stage_of(rule) in ("kernels", "loops")
+            or any(probe.get("corrupts_memory") for probe in rule.probes)
+        )
 
     def facts(self) -> Facts:
         framework = all_frameworks()["torch"]
