@@ -121,6 +121,14 @@ def add_hunted_kinds():
     kind("computed zero", lambda x: abs(x) >= lax.log1p(np.zeros(2, x.dtype)), nans, right=[0, 0])
     kind("sliced tiny divisor", lambda x: x / jnp.full(4, 1e-6, x.dtype)[:2], zeros, right=zeros)
 
+    for name, zero in {
+        "a test against itself": lambda x: ((x > 0) ^ (x > 0)).astype(x.dtype),
+        "masked bits": lambda x: (x.astype(int) << 1 & 1).astype(x.dtype),
+        "padding": lambda x: jnp.pad(x[:1] * 0, (1, 0)),
+    }.items():
+        kind(f"angle of {name}", lambda x, f=zero: jnp.arctan2(f(x), f(x)), np.float32([1, 1]),
+             right=[0, 0])  # fmt: skip
+
     def shifted(is_set, x):
         return lax.shift_right_logical(jnp.where(is_set, np.array(-1, x.dtype), x), x)
 
@@ -240,6 +248,12 @@ def add_hidden_chain_kinds():
     shift("of a unit sum", lambda u: u[:, None].sum(1))
     shift("of a pair's maximum", lambda u: jnp.stack([u, -u], 1).max(1))
     shift("through exp2", lambda u: jnp.round(jnp.log2(jnp.exp2(u * 1.0))).astype(int))
+    shift("through a unit dot", lambda u: (u[:, None] @ jnp.full((1, 1), 2))[:, 0] // 2)
+    shift("through a batch of unit dots", lambda u: jax.vmap(jnp.dot)(u[:, None], u[:, None] ** 0))
+    shift("through an outer product", lambda u: jnp.tensordot(u, jnp.ones(1, int), 0)[:, 0])
+    shift("through a unit convolution", lambda u: jnp.convolve(u, jnp.ones(1)).astype(int))
+    shift("through an idle sort", lambda u: jnp.sort(u[:, None], 1)[:, 0])
+    shift("through a short dot", lambda u: jnp.stack([u, u], 1) @ jnp.array([2, -1]))
     shift("into x + 0", lambda u: u, lambda x: x + 0)
     shift("in a branch", lambda u: lax.cond(True, lambda: u, lambda: -u))
     square = np.arange(16, dtype=np.int32).reshape(4, 4)

@@ -54,6 +54,11 @@ PROGRAMS = {
     "regression": (lambda x: ((x.reshape(-1, 2) @ np.float32([1, -1])) ** 2).sum(), GRID),
     "clamped update": (late_update, LINE),
     "clamped row": (lambda x: lax.dynamic_update_slice(x, -x[:1], [999, 0]), GRID),
+    "clamped slice": (lambda x: x[:2] + lax.dynamic_slice(x, [x[3].astype(int)], [2]), LINE),
+    "clamped rows": (
+        lambda x: x[:64] + lax.dynamic_slice(x, [x[0, 9].astype(int) * 11, 0], [64, 256]),
+        GRID,
+    ),
     "xor of rows": (lambda x: lax.reduce(x.astype(int), 0, lax.bitwise_xor, [0]), GRID),
     "least by select": (
         lambda x: lax.reduce(x, 99.0, lambda a, b: lax.select(a < b, a, b), [0]),

@@ -132,20 +132,26 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     ),
     "comparison_direction": AttributeSpec(words=_words("eq ge gt le lt ne"), ops=["compare"]),
     # Worked out by ir/traits.py.
+    **_numbers_of("add subtract", "common_factor"),
     **_numbers_of("constant", "magnitude value"),
     **_numbers_of("reduce", "reduced_length"),
     **_numbers_of("while", "counter_step"),
     **_truths_of("dynamic_update_slice scatter", "overwrites_its_source"),
-    **_truths_of("divide multiply", "by_power_of_two"),
+    **_truths_of("divide multiply", "by_power_of_two scales"),
     **_truths_of("pad", "pads_unit_axis"),
     **_truths_of("all_reduce reduce reduce_scatter scatter", "shifts_softmax"),
     **_truths_of("slice", "idle_stride"),
-    **_truths_of("", "dead foldable holds_loop holds_open_loop partitioned same_operands straight"),
+    **_truths_of("constant", "counts_from_negative_zero"),
+    **_truths_of("", "dead foldable holds_loop holds_open_loop may_fold partitioned"),
+    **_truths_of("", "same_operands straight"),
+    "consequence": AttributeSpec(
+        words=_words("cancellation decision narrow pole product_range reciprocal_range zero_sign")
+    ),
     "divisor": AttributeSpec(numbers=True, words=["unknown"]),
     "inside": AttributeSpec(
         words=(*CONTROL_FLOW, *_words(_WITH_BODY), *tagged("structure")),
     ),
-    "operand_count": NUMBERS,
+    **dict.fromkeys(_words("operand_count operand_least operand_magnitude with_constant"), NUMBERS),
     "reducer": AttributeSpec(
         words=("call", "none", "other", *NAMEABLE, *(f"{op}_of_one" for op in ELEMENTWISE)),
         ops=(*_words(_WITH_BODY), *CONTROL_FLOW),
@@ -223,6 +229,11 @@ _REMEDIES = {
     ),
     "keep-nan-by-order": _for(
         "maximum minimum", "nans.keep_nan_by_order", "nothing beside a constant, else a select"
+    ),
+    "keep-zero-sign": _for(
+        "add constant maximum minimum reduce reduce_window subtract",
+        "zeros.keep_zero_sign",
+        "a few instructions",
     ),
     "log1p-by-log": _for("log_plus_one", "functions.log1p_by_log", "a second logarithm"),
     "next-after-by-bits": _for(

@@ -33,7 +33,7 @@ class Site:
         self._mark = ir.StringAttr.get(" ".join([*cured_by(op), rule_id]))
         self._before = op
         self._after: Any = None
-        self._is_replaced = False
+        self.is_replaced = False
 
     @property
     def operands(self) -> list[Tensor]:
@@ -103,13 +103,21 @@ class Site:
         number = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), dimension)
         return self.create("iota", tensor, iota_dimension=number)
 
+    def fill_reducer(self, result: Tensor, reducer: str) -> None:
+        """Gives a new reduction a body of one op."""
+        scalar = mlir_type(TensorType(result.dtype, ()))
+        block = ir.Block.create_at_start(result.value.owner.regions[0], [scalar, scalar])
+        with self.building_in(block):
+            left, right = (Tensor(self, argument) for argument in block.arguments)
+            self.create_op("return", [], [left.apply(reducer, right).value])
+
     def set_operand(self, position: int, tensor: Tensor) -> None:
         self.op.operands[position] = tensor.value
 
     def replace(self, *tensors: Tensor) -> None:
         for result, tensor in zip(self.op.results, tensors, strict=True):
             result.replace_all_uses_with(tensor.value)
-        self._is_replaced = True
+        self.is_replaced = True
 
     def pass_through(self, value: Any, change: Callable[[Tensor], Tensor]) -> None:
         """Makes all that uses `value` use `change(value)`, built at the current place."""
@@ -126,11 +134,17 @@ class Site:
             self.pass_through(result, lambda tensor: change(position, tensor))  # noqa: B023
         self.build_before(self.op)
 
-    def finish(self) -> None:
-        if self._is_replaced:
-            self.op.erase()
-        else:
-            self.op.attributes[CURED_BY] = self._mark
+    def mark(self) -> None:
+        self.op.attributes[CURED_BY] = self._mark
+
+
+def finish(graph: Graph, sites: Sequence[Site]) -> None:
+    """Marks the ops that stay and erases the others, which ends the graph. `sites` are in the order
+    of the module."""
+    for site in sites:
+        if not site.is_replaced:
+            site.mark()
+    graph.erase([site.op for site in reversed(sites) if site.is_replaced])
 
 
 def _binary(name: str) -> Callable[[Tensor, Operand], Tensor]:
@@ -209,6 +223,18 @@ class Tensor:
     def transpose(self, order: Sequence[int]) -> Tensor:
         result = TensorType(self.dtype, tuple(self.shape[axis] for axis in order))
         return self.site.create("transpose", result, self, permutation=integer_array(order))
+
+    def reduce(self, reducer: str, start: float) -> Tensor:
+        """Over all axes."""
+        if not self.shape:
+            return self
+        site, scalar = self.site, TensorType(self.dtype, ())
+        axes = integer_array(range(len(self.shape)))
+        total = site.create(
+            "reduce", scalar, self, site.full(scalar, start), regions=1, dimensions=axes
+        )
+        site.fill_reducer(total, reducer)
+        return total
 
     def barrier(self) -> Tensor:
         op = self.site.create_op("optimization_barrier", [self.value.type], [self.value])

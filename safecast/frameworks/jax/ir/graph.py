@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxlib.mlir import ir
 
-from safecast.frameworks.jax.ir.dtypes import type_of
+from safecast.frameworks.jax.ir.dtypes import is_float, type_of
 from safecast.frameworks.jax.ir.ops import (
+    ALL_RULES,
     all_ops,
     attribute,
     body_ops,
@@ -29,6 +30,8 @@ from safecast.table.graph import UNKNOWN, Attribute
 from safecast.table.match import Matcher, reaches
 
 if TYPE_CHECKING:
+    from safecast.frameworks.jax.ir.bounds import Estimator
+    from safecast.frameworks.jax.ir.consequence import Consequences
     from safecast.frameworks.jax.ir.inlined import Inlined
 
 CALLEE_ATTRS = {"call": "callee", "composite": "decomposition"}
@@ -42,6 +45,8 @@ _ANNOTATION_TARGETS = (
     '"annotate_device_placement"',
 )
 _KEEPING_A_SPLAT = ("broadcast_in_dim", "convert", "reshape", "reverse", "slice", "transpose")
+_DIVISIONS = ("div", "divide", "true_divide")
+_MEANS = ("average", "mean", "nanmean")
 _UNDERSTOOD = CLASSIFIED - set(tagged("opaque"))
 
 
@@ -57,13 +62,14 @@ class Counter(NamedTuple):
 
 
 def uncured_matches(graph: Graph, matcher: Matcher) -> list[tuple[Any, Rule]]:
-    return [(op, rule) for op, rule in matcher.find(graph) if rule.id not in cured_by(op)]
+    found = matcher.find(graph)
+    return [(op, rule) for op, rule in found if {rule.id, ALL_RULES}.isdisjoint(cured_by(op))]
 
 
 @functools.cache
 def _short_name(full_name: str) -> str:
     dialect, _, name = full_name.partition(".")
-    if dialect == "sdy" and name in NAMEABLE and name != "constant":
+    if dialect == "sdy" and name in NAMEABLE and name not in ("constant", "return"):
         return "reshard"  # Shardy's collectives leave the value as it is
     return name if name in _UNDERSTOOD else UNKNOWN
 
@@ -75,7 +81,7 @@ def is_annotation(op: Any) -> bool:
 
 
 class Graph:
-    """A `GraphView`. Valid until the module changes."""
+    """A `GraphView`. Valid until the module changes, and unusable once `erase` has run."""
 
     def __init__(self, module: Any) -> None:
         self.ops = all_ops(module)
@@ -91,6 +97,16 @@ class Graph:
     producer = staticmethod(producer)
     line = staticmethod(source_line)
     is_annotation = staticmethod(is_annotation)
+
+    def erase(self, ops: Iterable[Any]) -> None:
+        """The one place that erases ops, each after those that use it or lie within it.
+
+        MLIR's bindings do not notice a read of an erased op, so the graph forgets all that it holds,
+        and any later use of it raises AttributeError.
+        """
+        vars(self).clear()
+        for op in ops:
+            op.erase()
 
     def name(self, op: Any) -> str:
         return _short_name(op.name)
@@ -172,6 +188,22 @@ class Graph:
         from safecast.frameworks.jax.ir.inlined import Inlined
 
         return Inlined(self)
+
+    @functools.cached_property
+    def estimator(self) -> Estimator:
+        from safecast.frameworks.jax.ir.bounds import Estimator
+
+        return Estimator()
+
+    @functools.cached_property
+    def consequences(self) -> Consequences:
+        from safecast.frameworks.jax.ir.consequence import Consequences
+
+        # Outside `jit`, each function of jax.numpy is a program, and the next may test its result.
+        name = str(attribute(self._module.operation, "sym_name")).strip('"').removeprefix("jit_")
+        inputs = (node.type.dtype for node in self.inlined.inputs)
+        is_share = name.lstrip("_") in _MEANS and not any(map(is_float, inputs))
+        return Consequences(self.inlined, self.estimator, escapes=is_share or name in _DIVISIONS)
 
     @functools.cached_property
     def overwriting_updates(self) -> set[Any]:

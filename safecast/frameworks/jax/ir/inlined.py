@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from safecast.frameworks.jax.ir.dtypes import is_complex
+from safecast.frameworks.jax.ir.dtypes import is_complex, is_float
 from safecast.frameworks.jax.ir.ops import attributes_of
-from safecast.frameworks.jax.vocabulary import ELEMENTWISE
+from safecast.frameworks.jax.vocabulary import ELEMENTWISE, MOVEMENT
 from safecast.table import TensorType
 
 if TYPE_CHECKING:
@@ -33,6 +33,9 @@ class Node:
     is_foldable: bool
     """It may be computed from constants alone."""
 
+    may_fold: bool = False
+    """Some of its elements may be known once LLVM has unrolled loops and worked out bits."""
+
     def may_be(self, other: Node) -> bool:
         return not self._forms().isdisjoint(other._forms())
 
@@ -45,6 +48,14 @@ class Node:
         return forms
 
 
+def _may_fold(name: str, tensor: TensorType, operands: Sequence[Node]) -> bool:
+    if name in ELEMENTWISE and not (is_float(tensor.dtype) or is_complex(tensor.dtype)):
+        return True
+    if name in MOVEMENT or name == "select":
+        return any(x.may_fold for x in operands if x.type.dtype == tensor.dtype)
+    return all(x.may_fold for x in operands)
+
+
 class Inlined:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -52,9 +63,17 @@ class Inlined:
         """Each after its operands."""
         self.uses: dict[Any, list[Sequence[Node]]] = {}
         """For each op, its operands at each place where it is inlined."""
+        self.made: dict[Any, list[Node]] = {}
+        """For each op, its results at those places."""
+        self.carried: dict[Node, list[Node]] = {}
+        """For a value that a loop changes: what it starts as, and what a turn makes of it."""
+        self.inputs: list[Node] = []
+        self.results: list[Node] = []
         self._merged: dict[Any, Node] = {}
         for function in graph.entry_points():
-            self._region(function.regions[0], None, {})
+            inputs = list(map(self._input, function.regions[0].blocks[0].arguments))
+            self.inputs += inputs
+            self.results += self._region(function.regions[0], inputs, {})
 
     def _region(self, region: Any, given: Sequence[Node] | None, scope: dict[Any, Node]) -> Any:
         """Gives the nodes that it returns."""
@@ -67,7 +86,9 @@ class Inlined:
             if name == "return":
                 return operands
             self.uses.setdefault(op, []).append(operands)
-            scope.update(zip(op.results, self._op(op, name, operands, scope), strict=False))
+            results = self._op(op, name, operands, scope)
+            self.made.setdefault(op, []).extend(results)
+            scope.update(zip(op.results, results, strict=False))
         return []
 
     def _op(self, op: Any, name: str, operands: list[Node], scope: dict[Any, Node]) -> Any:
@@ -95,8 +116,10 @@ class Inlined:
             start if self._graph.is_invariant(loop, position) else self._input(value)
             for position, (start, value) in enumerate(zip(starts, loop.results, strict=True))
         ]
-        for region in loop.regions:
-            self._region(region, state, scope)
+        _, stepped = (self._region(region, state, scope) for region in loop.regions)
+        for value, start, following in zip(state, starts, stepped, strict=True):
+            if value is not start:
+                self.carried[value] = [start, following]
         if not self._graph.may_run_once(loop):
             return state
         unrolled = self._region(loop.regions[1], starts, scope)
@@ -113,7 +136,9 @@ class Inlined:
         key = (name, tensor, position, attributes, *operands)
         if (node := self._merged.get(key)) is None:
             is_foldable = all(operand.is_foldable for operand in operands)
-            node = self._merged[key] = self._add(Node(name, op, operands, tensor, is_foldable))
+            may_fold = is_foldable or _may_fold(name, tensor, operands)
+            node = self._add(Node(name, op, operands, tensor, is_foldable, may_fold))
+            self._merged[key] = node
         return node
 
     def _either(self, nodes: Sequence[Node]) -> Node:
@@ -121,7 +146,8 @@ class Inlined:
             return nodes[0]
         if (node := self._merged.get(key := (EITHER, *nodes))) is None:
             is_foldable = any(node.is_foldable for node in nodes)
-            node = self._add(Node(EITHER, None, nodes, nodes[0].type, is_foldable))
+            may_fold = any(node.may_fold for node in nodes)
+            node = self._add(Node(EITHER, None, nodes, nodes[0].type, is_foldable, may_fold))
             self._merged[key] = node
         return node
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from safecast.frameworks.jax.ir.inlined import EITHER, Inlined, Node
@@ -137,7 +138,7 @@ def _reorders(node: Node) -> bool:
 
 
 def _reads_of(node: Node, operands: list[_Reads]) -> _Reads:
-    if node.name in _UNFUSED or all(reads is _NOTHING for reads in operands):
+    if all(reads is _NOTHING for reads in operands) or _is_unfused(node):
         return _NOTHING
     pairs = zip(node.operands, operands, strict=True)
     if node.name in _IN_STEP or (_viewed(node) and not _reorders(node)):
@@ -154,6 +155,21 @@ def _reads_of(node: Node, operands: list[_Reads]) -> _Reads:
     if node.name == "broadcast_in_dim" and node.type.size > node.operands[0].type.size:
         return _Reads(0, joined.windows, joined.anywhere)
     return joined
+
+
+def _is_unfused(node: Node) -> bool:
+    """XLA makes a mere product of a dot or convolution that sums nothing, and drops an idle sort."""
+    if node.name == "dot_general":
+        layout = stablehlo.DotDimensionNumbers(node.op.attributes["dot_dimension_numbers"])
+        shape = node.operands[0].type.shape
+        return any(shape[axis] != 1 for axis in layout.lhs_contracting_dimensions)
+    if node.name == "convolution":
+        layout = stablehlo.ConvDimensionNumbers(node.op.attributes["dimension_numbers"])
+        kernel = node.operands[1].type
+        return bool(kernel.size != kernel.shape[layout.kernel_output_feature_dimension])
+    if node.name == "sort":
+        return node.type.shape[ir.IntegerAttr(node.op.attributes["dimension"]).value] != 1
+    return node.name in _UNFUSED
 
 
 def _joined(parts: Sequence[_Reads]) -> _Reads:

@@ -24,7 +24,9 @@ from safecast.frameworks.jax.vocabulary import RESHAPING, tagged
 from safecast.table.graph import UNKNOWN, Attribute
 
 if TYPE_CHECKING:
+    from safecast.frameworks.jax.ir.bounds import Bounds
     from safecast.frameworks.jax.ir.graph import Graph
+    from safecast.frameworks.jax.ir.inlined import Node
 
 # A precondition must be proven, so here an op that we cannot classify counts as one of these.
 _EFFECTFUL = (*tagged("effects"), UNKNOWN)
@@ -114,6 +116,65 @@ def _is_foldable(graph: Graph, op: Any) -> bool:
     return any(all(node.is_foldable for node in operands) for operands in places)
 
 
+def _may_fold(graph: Graph, op: Any) -> bool:
+    places = graph.inlined.uses.get(op, ())
+    return any(all(node.may_fold for node in operands) for operands in places)
+
+
+def _consequence(graph: Graph, op: Any) -> Attribute:
+    nodes = graph.inlined.made.get(op, ())
+    return list({word for node in nodes for word in graph.consequences.of(node)})
+
+
+def _first_operands(graph: Graph, op: Any) -> list[Bounds]:
+    firsts = (operands[0] for operands in graph.inlined.uses.get(op, ()) if operands)
+    return list(map(graph.estimator.bounds, firsts))
+
+
+def _with_constant(graph: Graph, op: Any) -> Attribute:
+    """The least and greatest size of the one operand that is computed from constants alone."""
+    places = ([x for x in own if x.is_foldable] for own in graph.inlined.uses.get(op, ()))
+    sizes = (graph.estimator.bounds(own[0]) for own in places if len(own) == 1)
+    return [end for x in sizes if x.greatest for end in (x.least, x.greatest)]
+
+
+def _scales(graph: Graph, op: Any) -> bool:
+    """A product with a constant or a scalar, or a quotient by one. XLA regroups chains of these."""
+
+    def is_factor(node: Node) -> bool:
+        return node.is_foldable or (
+            node.name == "broadcast_in_dim" and not node.operands[0].type.shape
+        )
+
+    first = 1 if name_of(op) == "divide" else 0
+    places = graph.inlined.uses.get(op, ())
+    return any(
+        any(map(is_factor, own[first:])) and not all(x.is_foldable for x in own) for own in places
+    )
+
+
+def _common_factor(graph: Graph, op: Any) -> Attribute:
+    """The size of a power of two by which both operands were multiplied, or its reciprocal divided."""
+
+    def factors(value: Any) -> set[float]:
+        found = set()
+        for inner in filter(None, map(producer, [value, *(graph.aliases(value) or ())])):
+            if name_of(inner) in ("divide", "multiply") and _is_by_power_of_two(graph, inner):
+                numbers = filter(None, map(graph.constant, inner.operands))
+                found |= {abs(n if name_of(inner) == "multiply" else 1 / n) for n in numbers}
+        return found
+
+    return sorted(set.intersection(*map(factors, op.operands))) if len(op.operands) == 2 else ()
+
+
+def _counts_from_negative_zero(graph: Graph, op: Any) -> bool:
+    tensor = graph.type_of(op.results[0]) if name_of(op) == "constant" else None
+    if not (tensor and is_float(tensor.dtype) and len(tensor.shape) == 1 < tensor.size):
+        return False
+    elements = float_elements(op)
+    return bool(np.array_equal(elements, np.arange(tensor.size)) and np.signbit(elements[0]))
+
+
 def _overwrites_its_source(graph: Graph, op: Any) -> bool:
     from safecast.frameworks.jax.ir.overlap import is_done_in_place
 
@@ -180,7 +241,10 @@ def _users(op: Any, through: Collection[str] = ("convert",)) -> set[Any]:
 
 _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "by_power_of_two": _is_by_power_of_two,
+    "common_factor": _common_factor,
+    "consequence": _consequence,
     "counter_step": _counter_step,
+    "counts_from_negative_zero": _counts_from_negative_zero,
     "dead": _is_dead,
     "divisor": _divisor,
     "foldable": _is_foldable,
@@ -189,15 +253,20 @@ _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "idle_stride": _has_idle_stride,
     "inside": lambda graph, op: list(graph.enclosing(op)),
     "magnitude": _magnitude,
+    "may_fold": _may_fold,
     "operand_count": lambda graph, op: (len(op.operands),),
+    "operand_least": lambda graph, op: [x.low for x in _first_operands(graph, op)],
+    "operand_magnitude": lambda graph, op: [x.greatest for x in _first_operands(graph, op)],
     "overwrites_its_source": _overwrites_its_source,
     "pads_unit_axis": _pads_unit_axis,
     "partitioned": lambda graph, op: graph.is_partitioned or name_of(op) in _SPANNING,
     "reduced_length": _reduced_length,
     "reducer": _reducer,
     "same_operands": _same_operands,
+    "scales": _scales,
     "shape": lambda graph, op: [n for result in op.results for n in graph.type_of(result).shape],
     "shifts_softmax": _shifts_softmax,
     "straight": _is_straight,
     "value": _value,
+    "with_constant": _with_constant,
 }

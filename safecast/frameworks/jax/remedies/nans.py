@@ -8,18 +8,16 @@ import math
 import operator
 from typing import Any
 
-from jaxlib.mlir import ir
-
 from safecast.frameworks.jax.ir.builder import Site, Tensor
 from safecast.frameworks.jax.ir.dtypes import bits, integer_range, is_float
 from safecast.frameworks.jax.ir.ops import attributes_of, body_ops, integers, name_of, producer
 from safecast.frameworks.jax.remedies.reductions import (
     FEW_ELEMENTS,
     disguise_reducer,
-    inline_plain_reducer,
     keep_fused,
     runs_across_rows,
 )
+from safecast.frameworks.jax.remedies.suspicion import only_if, suspect
 from safecast.frameworks.jax.remedies.widening import retype, widen
 from safecast.table import TensorType
 from safecast.table.match import reaches
@@ -29,8 +27,6 @@ _CHOOSING = ("clamp", "maximum", "minimum")
 
 def keep_nan(site: Site) -> None:
     """Exact: the result is NaN just where an element that went into it is."""
-    if site.op.regions:
-        inline_plain_reducer(site)
     ops = body_ops(site.op.regions[0])[:-1] if site.op.regions else [site.op]
     if not is_float(site.result_type.dtype) or len(ops) != 1 or name_of(ops[0]) not in _CHOOSING:
         return
@@ -39,14 +35,32 @@ def keep_nan(site: Site) -> None:
         nans = (operand.is_nan().broadcast(shape, ()) for operand in site.operands)
         _put_nan(site, functools.reduce(operator.or_, nans))
     elif site.name not in ("reduce", "reduce_window"):
-        retype(site, _integer_for, functools.partial(_in_order, name_of(ops[0])))
-    elif keep_fused(site):
+        choose_as_integers(site, name_of(ops[0]))
+    elif _look_only_if_suspect(site, name_of(ops[0])) or keep_fused(site):
         return
     elif _is_fast_in_a_plain_loop(site):
         widen(site)  # else the loop would round to a narrow dtype at each step
         disguise_reducer(site)
     else:
-        _put_nan(site, _sum_of_magnitudes(site).is_nan())
+        _put_nan(site, _sum_of_magnitudes(site, site.operands[0]).is_nan())
+
+
+def choose_as_integers(site: Site, chooser: str) -> None:
+    """No library and no collective drops a NaN or the sign of a zero that it does not see."""
+    retype(site, _integer_for, functools.partial(_in_order, chooser))
+
+
+def _look_only_if_suspect(site: Site, chooser: str) -> bool:
+    result = site.op.results[0]
+    uses = [(use.owner.operation, use.operand_number) for use in result.uses]
+    if not (suspicion := suspect(site, chooser)):
+        return False
+    is_suspect, operand = suspicion
+    nans = only_if(site, is_suspect, lambda: _sum_of_magnitudes(site, operand()).is_nan())
+    mended = Tensor(site, result).unless(nans, math.nan)
+    for user, position in uses:
+        user.operands[position] = mended.value
+    return True
 
 
 def keep_nan_by_order(site: Site) -> None:
@@ -110,15 +124,11 @@ def _is_fast_in_a_plain_loop(site: Site) -> bool:
     )
 
 
-def _sum_of_magnitudes(site: Site) -> Tensor:
+def _sum_of_magnitudes(site: Site, x: Tensor) -> Tensor:
     """NaN only if an element is: no two infinities cancel. It stays on the fast kernels."""
     dtype = "float64" if site.result_type.dtype == "float64" else "float32"
-    magnitudes = [operand.convert(dtype).apply("abs") for operand in site.operands]
+    magnitudes = [operand.convert(dtype).apply("abs") for operand in (x, site.operands[1])]
     result = TensorType(dtype, site.result_type.shape)
     total = site.create(site.name, result, *magnitudes, regions=1, **attributes_of(site.op))
-    scalar = magnitudes[1].value.type
-    block = ir.Block.create_at_start(total.value.owner.regions[0], [scalar, scalar])
-    with site.building_in(block):
-        left, right = (Tensor(site, argument) for argument in block.arguments)
-        site.create_op("return", [], [(left + right).value])
+    site.fill_reducer(total, "add")
     return total

@@ -7,7 +7,7 @@ memory. XLA leaves a reduction of two arrays whole, and fuses the ops before it.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -34,20 +34,20 @@ def plain_reducer(op: Any) -> Any:
     return computing[0] if is_plain and set(computing[0].operands) == arguments else None
 
 
-def inline_plain_reducer(site: Site) -> None:
-    """Where the body only calls a function that is such an op, as XLA does."""
-    call = body_ops(site.op.regions[0])[0]
-    if name_of(call) == "call" and (op := plain_reducer(site.graph.callee(call))):
-        site.build_before(call)
-        inlined = site.create_op(name_of(op), [op.results[0].type], list(call.operands))
-        call.results[0].replace_all_uses_with(inlined.results[0])
-        call.erase()
-        site.build_before(site.op)
+def inline_reducers(sites: Iterable[Site]) -> list[Site]:
+    """Where a body only calls a function that is such an op, as XLA does. Gives the calls."""
+    calls = []
+    for site in sites:
+        first = body_ops(site.op.regions[0])[0] if site.op.regions else site.op
+        if name_of(first) == "call" and (op := plain_reducer(site.graph.callee(first))):
+            call = site.at(first)
+            call.replace(call.create(name_of(op), call.result_type, *call.operands))
+            calls.append(call)
+    return calls
 
 
 def disguise_reducer(site: Site) -> None:
     """Keeps a reduction in XLA's own loop, as a library takes only a reducer of one op."""
-    inline_plain_reducer(site)
     if (op := plain_reducer(site.op)) is None or is_complex(site.result_type.dtype):
         return
     if site.name == "reduce" and site.graph.is_partitioned:

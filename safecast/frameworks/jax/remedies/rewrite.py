@@ -9,11 +9,12 @@ import jaxlib.version
 from jaxlib.mlir import ir
 
 from safecast.frameworks import all_frameworks
-from safecast.frameworks.jax.ir.builder import Site
+from safecast.frameworks.jax.ir.builder import Site, finish
 from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
 from safecast.frameworks.jax.ir.ops import all_ops, clone, cured_by
 from safecast.frameworks.jax.remedies.reductions import (
     cone,
+    inline_reducers,
     is_worth_fusing,
     keep_fused,
 )
@@ -25,6 +26,7 @@ from safecast.table.match import Matcher
 _MAX_ROUNDS = 32
 _YNNPACK_REDUCES_SINCE = parse_version("0.10.2")
 _LEAVING_YNNPACK = ("disguise-operands", "isolate", "keep-nan", "keep-nan-by-order", "widen")
+_READING_REDUCERS = ("disguise-reducer", "keep-nan", "keep-zero-sign")
 _CUTTING = ("and", "clamp", "select")
 _LEAST_ELEMENTS = 2**16  # of an operand whose place in memory matters
 REWRITES = frozenset(name for name, spec in VOCABULARY.remedies.items() if spec.scope == "op")
@@ -58,12 +60,17 @@ def _run_round(graph: Graph, matches: Matches, rules: dict[Rule, None]) -> bool:
         rules[rule] = None
         if rule.remedy.name in REWRITES:
             chosen.setdefault(op, rule)
+    if not chosen:
+        return False
     sites = [Site(graph, op, rule.id) for op, rule in chosen.items()]
+    reducing = [site for site in sites if chosen[site.op].remedy.name in _READING_REDUCERS]
+    if calls := inline_reducers(reducing):  # a round of its own, since it erases ops
+        finish(graph, calls)
+        return True
     for site, rule in zip(sites, chosen.values(), strict=True):
         all_frameworks()["jax"].remedy(rule.remedy.name)(site, **rule.remedy.arguments)
-    for site in reversed(sites):  # inner ops first
-        site.finish()
-    return bool(sites)
+    finish(graph, sites)
+    return True
 
 
 def _keep_reductions_fused(graph: Graph, rules: Iterable[Rule]) -> None:
@@ -80,5 +87,4 @@ def _keep_reductions_fused(graph: Graph, rules: Iterable[Rule]) -> None:
             sites.append(Site(graph, op, marks[0]))
     for site in sites:
         keep_fused(site)
-    for site in sites:
-        site.finish()
+    finish(graph, sites)

@@ -11,7 +11,6 @@ from safecast.frameworks.jax.ir.builder import Site, Tensor
 from safecast.frameworks.jax.ir.dtypes import is_float, type_of
 from safecast.frameworks.jax.ir.graph import Graph, is_annotation
 from safecast.frameworks.jax.ir.ops import (
-    all_ops,
     attribute,
     body_ops,
     clone,
@@ -45,13 +44,14 @@ def edited(module: Any, *edits: Edit) -> Any:
 
 def unshard(module: Any) -> None:
     """Leaves the program for one device, which is what its shardings must not change."""
-    for op in reversed(all_ops(module)):
+    graph, gone = Graph(module), []
+    for op in reversed(graph.ops):
         if is_annotation(op) and op.results[0].type == op.operands[0].type:
             op.results[0].replace_all_uses_with(op.operands[0])
-            op.erase()
+            gone.append(op)
             continue
         if op.name in ("sdy.mesh", "sdy.sharding_group"):
-            op.erase()
+            gone.append(op)
             continue
         for name in _SHARDINGS:
             if name in op.attributes:
@@ -61,6 +61,7 @@ def unshard(module: Any) -> None:
                 op.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get({}) for _ in notes])
     for name in ("mhlo.num_partitions", "mhlo.num_replicas"):
         module.operation.attributes[name] = ir.Attribute.parse("1 : i32")
+    graph.erase(gone)
 
 
 def hollow_out(module: Any) -> None:
@@ -72,8 +73,7 @@ def hollow_out(module: Any) -> None:
         site.set_operand(
             position, site.full(TensorType("int32", result.shape), 0).convert(result.dtype)
         )
-    for op in reversed(computing):
-        op.erase()
+    graph.erase(reversed(computing))
 
 
 def bound_loops(module: Any) -> None:
@@ -83,12 +83,15 @@ def bound_loops(module: Any) -> None:
     sizes = [
         [graph.type_of(v).size for op in graph.held(loop) for v in op.results] for loop in loops
     ]
+    gone = []
     for loop, held in zip(loops, sizes, strict=True):
         work = sum(held) + 1000 * (len(held) + 1)
-        _add_counter(Site(graph, loop, _MARK), max(_WORK_OF_A_LOOP // work, _LEAST_TURNS))
+        gone += _add_counter(Site(graph, loop, _MARK), max(_WORK_OF_A_LOOP // work, _LEAST_TURNS))
+    graph.erase(gone)
 
 
-def _add_counter(site: Site, most_turns: int) -> None:
+def _add_counter(site: Site, most_turns: int) -> list[Any]:
+    """Gives the ops that are left over."""
     loop, start = site.op, site.full(_TURNS, 0).value
     operands = [*loop.operands, start]
     types = [value.type for value in operands]
@@ -106,8 +109,7 @@ def _add_counter(site: Site, most_turns: int) -> None:
     ).value
     site.build_before(body)
     site.create_op("return", [], [*body.operands, (stepped + 1).value])
-    body.erase()
-    loop.erase()
+    return [body, loop]
 
 
 def masked_products(module: Any) -> list[tuple[Any, int]]:
