@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.calls import as_attribute, hint_of, op_name, truth
-from safecast.frameworks.torch.fx_view import FxView, example, node_name
+from safecast.frameworks.torch.calls import as_attribute, flattened, hint_of, truth
+from safecast.frameworks.torch.consequence import Consequences, rounds
+from safecast.frameworks.torch.fx_view import FxView, example, node_name, origin_of
 from safecast.frameworks.torch.vocabulary import ELEMENTWISE, MOVING, SCATTERS, VIEWS
 from safecast.table.graph import UNKNOWN, Attribute
 
@@ -68,12 +69,18 @@ class AtenGraph(FxView):
     def __init__(self, graph: Any) -> None:
         super().__init__(graph)
         self._constants: dict[Any, Any] = {}
-        self._memory_budget = private.memory_budget()
+        self._memory_budget = private.memory_budget(graph.nodes)
 
     def attribute(self, op: Any, name: str) -> Attribute:
         if name in _ATTRIBUTES:
             return _ATTRIBUTES[name](self, op)
+        if name in ("layout", "layouts") and node_name(op) == "convolution_backward":
+            return [UNKNOWN]  # Inductor has yet to choose them
         return super().attribute(op, name)
+
+    @functools.cached_property
+    def _consequences(self) -> Consequences:
+        return Consequences(self.ops)
 
     @functools.cached_property
     def _write_backs(self) -> dict[Any, Any]:
@@ -266,9 +273,36 @@ def _constant_operands(view: AtenGraph, op: Any) -> Attribute:
     ]
 
 
-def _origin(view: AtenGraph, op: Any) -> Attribute:
-    origin = op.meta.get("original_aten")
-    return [(op_name(origin) if private.is_operator(origin) else node_name(op)).lstrip("_")]
+def _is_by_constant(view: AtenGraph, op: Any) -> Attribute:
+    """A power of two does not count, since its reciprocal is exact."""
+    number = view._constant(op.args[1]) if len(op.args) == 2 else None
+    return truth(number == UNKNOWN or (number and abs(math.frexp(number)[0]) != 0.5))
+
+
+def _is_offset(view: AtenGraph, op: Any) -> Attribute:
+    def adds_a_number(user: Any) -> bool:
+        return node_name(user) in ("add", "sub") and any(view._constant(x) for x in user.args)
+
+    return truth(all(map(adds_a_number, op.users)))
+
+
+def _follows_permutation(view: AtenGraph, op: Any) -> Attribute:
+    """Inductor may lay out a buffer, or order a loop, as anything before it is laid out."""
+
+    def is_permuted(node: Any) -> bool:
+        tensors = filter(torch.is_tensor, flattened([example(node)]))
+        return node_name(node) == "convolution" or any(map(_is_permuted, tensors))
+
+    def sources(node: Any) -> Iterable[Any]:
+        return () if node_name(node) in ("addmm", "bmm", "mm") else node.all_input_nodes
+
+    return truth(any(map(is_permuted, _reached(op.all_input_nodes, sources))))
+
+
+def _is_permuted(x: Any) -> bool:
+    axes = zip(map(hint_of, x.shape), map(hint_of, x.stride()), strict=True)
+    steps = [step for length, step in axes if length != 1 and step != 0]
+    return None in steps or steps != sorted(steps, key=lambda step: -(step or 0))
 
 
 def _swaps(view: AtenGraph, op: Any) -> Attribute:
@@ -328,20 +362,26 @@ def _one_column(view: AtenGraph, op: Any) -> Attribute:
 
 _ATTRIBUTES: Mapping[str, Callable[[AtenGraph, Any], Attribute]] = {
     "broadcasts_dynamic": _broadcasts_dynamic,
+    "by_constant": _is_by_constant,
+    "consequence": lambda view, op: view._consequences.of(op),
     "constant": _constant_operands,
     "copy_of": AtenGraph._copy_of,
     "destination": AtenGraph._destination,
     "divided_size": _has_divided_size,
     "escapes": AtenGraph._escapes,
+    "follows_permutation": _follows_permutation,
     "has_gaps": _has_gaps,
+    "in_updating_graph": lambda view, op: truth(view._write_backs),
     "last_axis": _last_axis,
     "memory_budget": lambda view, op: [view._memory_budget],
-    "of_product": lambda view, op: truth(_origin(view, op)[0] in _ADDING_A_PRODUCT),
+    "of_product": lambda view, op: truth(origin_of(op) in _ADDING_A_PRODUCT),
     "of_temporary_view": _of_temporary_view,
     "on_changed_input": AtenGraph._on_changed_input,
     "one_column": _one_column,
-    "origin": _origin,
+    "offset": _is_offset,
+    "origin": lambda view, op: [origin_of(op)],
     "rereads": AtenGraph._rereads,
+    "rounds": lambda view, op: truth(rounds(op)),
     "stores": AtenGraph._stores,
     "swaps": _swaps,
 }

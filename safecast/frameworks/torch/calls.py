@@ -16,8 +16,8 @@ from safecast.table.graph import UNKNOWN, Attribute
 from safecast.table.model import DYNAMIC, TensorType
 
 NO_TENSOR = TensorType("", ())
-FROM_DATA = ("finite", "magnitude", "quotient")
-"""The attributes that turn on the elements of a tensor."""
+FROM_DATA = ("biased_mask", "finite", "magnitude", "quotient", "threads")
+"""The attributes that turn on the elements of a tensor, or on the moment."""
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -186,9 +186,32 @@ def _freedom(call: Call) -> Attribute:
     """The elements that go into one variance, less the correction that was given."""
     if (correction := call.arguments.get("correction")) is None:
         return ()
+    lengths = (hint_of(length) or math.inf for length in reduced_lengths(call))
+    return as_attribute(math.prod(lengths) - correction)
+
+
+def reduced_lengths(call: Call) -> list[Any]:
     shape, dim = call.tensors[0].shape or [1], call.arguments.get("dim", call.arguments.get("#1"))
-    axes = range(len(shape)) if dim in (None, []) else flattened([dim])
-    return as_attribute(math.prod(hint_of(shape[axis]) or math.inf for axis in axes) - correction)
+    return [shape[axis] for axis in (range(len(shape)) if dim in (None, []) else flattened([dim]))]
+
+
+def norm_order(arguments: Mapping[str, Any]) -> Any:
+    order = arguments.get("ord", arguments.get("p"))
+    return 2 if order is None else order
+
+
+def _has_biased_mask(call: Call) -> Attribute:
+    mask = call.arguments.get("mask")
+    if mask is None or not mask.is_floating_point():
+        return truth(False)
+    if type(mask) is not torch.Tensor:
+        return [UNKNOWN]
+    mask = mask[tuple(slice(None if step else 1) for step in mask.stride())]
+    return truth(((mask != 0) & (mask != -math.inf)).any())
+
+
+def _matrices(call: Call) -> Attribute:
+    return as_attribute(math.prod(call.tensors[0].shape[:-2]))
 
 
 def _magnitude(value: Any, order: float = math.inf) -> float | None:
@@ -230,7 +253,13 @@ _ATTRIBUTES: Mapping[str, Callable[[Call], Attribute]] = {
     "dilation": _largest("dilation"),
     "padding": _largest("padding"),
     "equal_strides": lambda call: truth(len(set(map(str, _sizes(call, "stride")))) < 2),
+    "biased_mask": _has_biased_mask,
     "channels": _channels,
+    "matrices": _matrices,
+    "order": lambda call: as_attribute(norm_order(call.arguments)),
+    "reduced_length": lambda call: as_attribute(math.prod(reduced_lengths(call))),
+    "side": lambda call: as_attribute(list(call.tensors[0].shape[-2:])),
+    "threads": lambda call: [torch.get_num_threads()],
     "finite": lambda call: [UNKNOWN],  # the eager stage looks before it matches
     "freedom": _freedom,
     "magnitude": _first_magnitude,

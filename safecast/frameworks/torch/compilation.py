@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safecast.frameworks import Guard
-from safecast.frameworks.torch.fx_view import graph_modules, line_of
-from safecast.frameworks.torch.stages import Stages, remedy_of
+from safecast.frameworks import Guard, Where
+from safecast.frameworks.torch import private
+from safecast.frameworks.torch.fx_view import FxView, graph_modules, is_on_cpu, line_of
+from safecast.frameworks.torch.mishaps import warn_unguarded
+from safecast.frameworks.torch.stages import EAGER_STAGES, Stages, remedy_of
 from safecast.frameworks.torch.twins import Twin
 from safecast.table import Rule
 from safecast.table.graph import GraphView
 
+GRAPH = "this graph of torch.compile"
 CURRENT: ContextVar[Compilation | None] = ContextVar("safecast.torch", default=None)
 
 
@@ -34,6 +37,7 @@ class Compilation:
     stages: Stages
     module: Any
     cures: bool
+    users_options: Mapping[str, Any]
     findings: set[Sighting] = field(default_factory=set)
     twins: set[Twin] = field(default_factory=set)
     is_tracing: bool = True
@@ -53,10 +57,22 @@ class Compilation:
     def __post_init__(self) -> None:
         nodes = (node for part in graph_modules(self.module) for node in part.graph.nodes)
         self._traces = [node.meta.get("stack_trace") for node in nodes]
+        self.kernels: Stages | None = None
+        """The rules of the eager stages, if the code will call kernels past the dispatcher."""
+        if private.inductor_option("cpp_wrapper", self.users_options) or private.is_ahead_of_time():
+            rules = self.guard.active_rules(self.guard.facts())
+            self.kernels = Stages(self.guard, rules, EAGER_STAGES)
+        prints = (stages.fingerprint for stages in (self.stages, self.kernels) if stages)
         kind = "cured" if self.cures else "bare"
-        self.tag = (
-            f"{torch.compiler.config.cache_key_tag}+safecast-{self.stages.fingerprint}-{kind}"
-        )
+        self.tag = f"{torch.compiler.config.cache_key_tag}+safecast-{'-'.join(prints)}-{kind}"
+
+    @contextlib.contextmanager
+    def surviving(self, what: str = GRAPH) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.stages.has_failed = True
+            warn_unguarded(what, error)
 
     @contextlib.contextmanager
     def running(self, *, is_tracing: bool) -> Iterator[None]:
@@ -70,10 +86,25 @@ class Compilation:
 
     def find(self, stage: str, graph: GraphView, trace: Callable[[Any], Any]) -> list[Any]:
         """Notes the graph's matches, and gives those to cure: (op, rule). `trace` is of an op."""
-        matches = self.stages[stage].find(graph)
+        stages = self.kernels if self.kernels and stage in EAGER_STAGES else self.stages
+        matches = stages[stage].find(graph)
+        if isinstance(graph, FxView):
+            matches = [(op, rule) for op, rule in matches if is_on_cpu(op)]
         for op, rule in matches:
             self.findings.add(Sighting(rule.id, self._sites.get(trace(op), -1)))
         return matches if self.cures else []
+
+    def find_in(self, stage: str, view: Callable[[], FxView]) -> list[Any]:
+        """As `find`, for an FX graph. Nothing, if the guard fails on it."""
+        with self.surviving():
+            return self.find(stage, view(), lambda node: node.meta.get("stack_trace"))
+        return []
+
+    def refuse(self, advice: str, rule: Rule | None = None) -> None:
+        """Raises KnownFaultError at the first finding, of that rule if one is given."""
+        found = min(x for x in self.findings if rule is None or x.rule == rule.id)
+        rule = next(rule for rule in self._rules if rule.id == found.rule)
+        self.guard.refuse(rule, advice, self._lines([found.site])[0])
 
     def cure(self, rule: Rule, *subject: Any) -> Any:
         return remedy_of(rule)(self, *subject, **rule.remedy.arguments)
@@ -98,16 +129,21 @@ class Compilation:
     def report(self) -> None:
         """Fires each rule that has new findings, which may warn or raise."""
         new, self._reported = sorted(self.findings - self._reported), set(self.findings)
-        for rule in self.stages.rules:
+        for rule in self._rules:
             if sites := [finding.site for finding in new if finding.rule == rule.id]:
-                known = [site for site in sites if 0 <= site < len(self._traces)]
-                traces = [self._traces[site] for site in known] or [self._last_trace]
-                self.guard.fire(rule, *(functools.partial(line_of, trace) for trace in traces))
+                self.guard.fire(rule, *self._lines(sites))
+
+    def last_line(self) -> str | None:
+        return line_of(next(filter(None, reversed(self._traces)), None))
+
+    def _lines(self, sites: list[int]) -> list[Where]:
+        known = [self._traces[site] for site in sites if 0 <= site < len(self._traces)]
+        return [functools.partial(line_of, trace) for trace in known] or [self.last_line]
+
+    @property
+    def _rules(self) -> list[Rule]:
+        return list(dict.fromkeys(self.stages.rules + (self.kernels.rules if self.kernels else ())))
 
     @functools.cached_property
     def _sites(self) -> dict[str, int]:
         return {trace: n for n, trace in reversed(list(enumerate(self._traces))) if trace}
-
-    @property
-    def _last_trace(self) -> str | None:
-        return next(filter(None, reversed(self._traces)), None)

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 
 from safecast.frameworks.torch.calls import type_of
-from safecast.frameworks.torch.private import Function
+from safecast.frameworks.torch.private import CPU_KEY, Function
 from safecast.frameworks.torch.remedies.convolution import CHANNEL_BLOCK, pad_channels
-from safecast.table import Rule
 from safecast.table.graph import SingleOp
-from safecast.table.match import Matcher
 
 # Each forward op, and where its input and weight are. Bias, padding, stride, dilation and groups
 # follow the weight. The "mkldnn" ones are those of a graph that Inductor has frozen.
@@ -35,18 +33,19 @@ def convolution_graph(
 
 
 class Padding:
-    def __init__(self, matcher: Matcher, fire: Callable[[Rule], bool]) -> None:
-        self._matcher, self._fire = matcher, fire
+    def __init__(self, is_due: Callable[[SingleOp], bool]) -> None:
+        """`is_due` reports what matches a convolution, and says whether to cure it."""
+        self._is_due = is_due
 
     def layers(self) -> Iterator[tuple[Any, str, Callable[[Function], Function]]]:
         """(op, dispatch key, what makes our kernel from the one behind it)."""
-        if not (self._matcher.rules and torch.backends.mkldnn.is_available()):
+        if not torch.backends.mkldnn.is_available():
             return
         for namespace, name, overload, input_at, weight_at in _FORWARD_OPS:
             op = getattr(getattr(getattr(torch.ops, namespace), name), overload)
             # This key comes just before the op's own kernels, and replaces none of them.
             yield op, "BackendSelect", functools.partial(self._forward, input_at, weight_at)
-        yield torch.ops.aten.convolution_backward.default, "CPU", self._backward
+        yield torch.ops.aten.convolution_backward.default, CPU_KEY, self._backward
 
     def _forward(self, input_at: int, weight_at: int, behind: Function) -> Function:
         def kernel(keys: Any, *arguments: Any) -> Any:
@@ -83,6 +82,16 @@ class Padding:
 
         return kernel
 
+    def around(self, op: Any, *arguments: Any) -> Function | None:
+        """What stands in a graph for a call of `convolution` or its backward op, if it is at risk."""
+        if op is torch.ops.aten.convolution.default:
+            _, weight, _, stride, _, dilation, transposed, _, groups = arguments
+            if not transposed and self._is_to_cure("convolution", weight, stride, dilation, groups):
+                return lambda x, y, *rest: op(pad_channels(x), pad_channels(y), *rest)
+        elif op is torch.ops.aten.convolution_backward.default and arguments[7]:
+            return functools.partial(self._backward(lambda _, *given: op(*given)), None)
+        return None
+
     def _is_to_cure(
         self, op: str, weight: Any, stride: Sequence[int], dilation: Sequence[int], groups: int
     ) -> bool:
@@ -90,5 +99,4 @@ class Padding:
         # Padding would move the borders between groups, and grouped ones take other kernels.
         if groups != 1 or len(shape) < 3 or not weight.is_cpu or not shape[1] % CHANNEL_BLOCK:
             return False
-        matches = self._matcher.find(convolution_graph(op, weight, stride, dilation))
-        return bool(matches) and self._fire(matches[0][1])
+        return self._is_due(convolution_graph(op, weight, stride, dilation))

@@ -18,7 +18,7 @@ from safecast.frameworks import Guard
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.convolutions import Padding
 from safecast.frameworks.torch.eager import GuardedKernel, Screen, forms_of
-from safecast.frameworks.torch.private import Function
+from safecast.frameworks.torch.private import CPU_KEY, Function
 from safecast.frameworks.torch.stages import Stages
 
 Place = tuple[Any, str]
@@ -64,10 +64,13 @@ class Dispatcher:
         fronts: dict[Place, tuple[Screen, Function]] = {}
         for name in sorted(stages.ops("kernels")):
             for op, pure in forms_of(name):
-                behind = self._slot(op, "CPU").behind, self._slot(pure, "CPU").behind
+                behind = self._slot(op, CPU_KEY).behind, self._slot(pure, CPU_KEY).behind
                 kernel = GuardedKernel(guard, stages, name, op, pure, *behind)
-                fronts[op, "CPU"] = kernel.screen, kernel.run
-        for op, key, layer in Padding(stages["convolution"], guard.fire).layers():
+                fronts[op, CPU_KEY] = kernel.screen, _on_cpu(kernel.run, behind[0])
+        if not stages.of("convolution"):
+            return fronts
+        padding = Padding(lambda x: any(guard.fire(r) for _, r in stages["convolution"].find(x)))
+        for op, key, layer in padding.layers():
             slot = self._slot(op, key)
             below = _calling(_Slot(slot.behind, fronts.get((op, key))))
             fronts[op, key] = lambda arguments, options: True, layer(below)
@@ -91,6 +94,15 @@ def _calling(slot: _Slot) -> Function:
         return slot.behind(keys, *arguments, **options)
 
     return kernel
+
+
+def _on_cpu(guarded: Function, behind: Function) -> Function:
+    """Before torch 2.9, the guard's key also gets the calls of other devices and layouts."""
+
+    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        return (guarded if private.is_for_dense_cpu(keys) else behind)(keys, *arguments, **options)
+
+    return guarded if CPU_KEY == "CPU" else kernel
 
 
 def _taking_numbers(behind: Function) -> Function:

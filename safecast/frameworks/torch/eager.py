@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import cmath
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,8 +32,24 @@ def forms_of(name: str) -> Iterator[tuple[Any, Any]]:
     return ((op, pure[_inputs(op)]) for op in ops if _inputs(op) in pure)
 
 
+def _outs(op: Any) -> list[str]:
+    return [p.name for p in private.schema(op).arguments if p.kwarg_only and p.alias_info]
+
+
 def _inputs(op: Any) -> tuple[tuple[str, str], ...]:
-    return tuple(parameter for parameter in private.parameter_types(op) if parameter[0] != "out")
+    return tuple(entry for entry in private.parameter_types(op) if entry[0] not in _outs(op))
+
+
+def cured_kernel(kernel: Kernel, rules: Iterable[Rule]) -> Kernel:
+    for rule in rules:
+        kernel = functools.partial(remedy_of(rule), kernel, **rule.remedy.arguments)
+    return kernel
+
+
+def call_by_name(op: Any, function: Function, given: Arguments) -> Any:
+    parameters = private.schema(op).arguments
+    arguments = [given[p.name] for p in parameters if not p.kwarg_only]
+    return function(*arguments, **{p.name: given[p.name] for p in parameters if p.kwarg_only})
 
 
 class GuardedKernel:
@@ -49,6 +65,7 @@ class GuardedKernel:
     ) -> None:
         self._guard, self._stages, self._name = guard, stages, name
         self._op, self._pure, self._behind, self._behind_pure = op, pure, behind, behind_pure
+        self._outs = _outs(op)
         named = [(r, p) for r in stages.of("kernels") for p in r.match if name in p.ops]
         screens = list({SCREENS[rule.remedy.name]: None for rule, _ in named})
         self.screen: Screen = functools.reduce(_either, screens)
@@ -64,8 +81,7 @@ class GuardedKernel:
         signature = None if self._reads_data else _signature(arguments, options)
         if signature not in self._healthy:
             given = named_arguments(self._op, arguments, options)
-            if self._op is not self._pure:  # else `out` is an operand, as in a backward kernel
-                given.pop("out", None)
+            given = {name: x for name, x in given.items() if name not in self._outs}
             rules = self._match(given)
             if cures := [rule for rule in rules if self._guard.fire(rule)]:
                 return self._cured(cures, given, keys, arguments, options)
@@ -93,9 +109,8 @@ class GuardedKernel:
     def _cured(
         self, rules: list[Rule], given: Arguments, keys: Any, arguments: Any, options: Arguments
     ) -> Any:
-        kernel: Kernel = functools.partial(self._call_by_name, keys)
-        for rule in rules:
-            kernel = functools.partial(remedy_of(rule), kernel, **rule.remedy.arguments)
+        behind = functools.partial(self._behind_pure, keys)
+        kernel = cured_kernel(functools.partial(call_by_name, self._pure, behind), rules)
         try:
             result = kernel(given)
         except Exception as error:
@@ -104,14 +119,11 @@ class GuardedKernel:
             return result
         if self._op is self._pure:
             return result
+        if len(self._outs) > 1:
+            pairs = zip(self._outs, result, strict=True)
+            return tuple(options[name].resize_(x.shape).copy_(x) for name, x in pairs)
         # The form that was called checks and resizes the destination, as ever.
         return self._behind(keys, *arguments, **options).copy_(result)
-
-    def _call_by_name(self, keys: Any, given: Arguments) -> Any:
-        parameters = private.schema(self._pure).arguments
-        arguments = [given[p.name] for p in parameters if not p.kwarg_only]
-        options = {p.name: given[p.name] for p in parameters if p.kwarg_only}
-        return self._behind_pure(keys, *arguments, **options)
 
 
 def _either(one: Screen, other: Screen) -> Screen:

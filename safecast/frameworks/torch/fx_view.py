@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.calls import Call, named_arguments, op_name, type_of
+from safecast.frameworks.torch.calls import Call, flattened, named_arguments, op_name, type_of
 from safecast.guard.source import user_line
 from safecast.table.graph import Attribute
 from safecast.table.model import TensorType
@@ -28,6 +28,28 @@ def node_name(node: Any) -> str:
     if private.is_operator(node.target):
         return op_name(node.target)
     return str(getattr(node.target, "__name__", node.target))
+
+
+def origin_of(node: Any) -> str:
+    """The op whose decomposition made this one, without leading underscores."""
+    origin = node.meta.get("original_aten")
+    return (op_name(origin) if private.is_operator(origin) else node_name(node)).lstrip("_")
+
+
+def _tensors(values: Any) -> list[Any]:
+    return [x for x in flattened(example(list(values))) if torch.is_tensor(x)]
+
+
+def is_on_cpu(node: Any) -> bool:
+    """By its result, or if that is no tensor, by its operands."""
+    return all(x.device.type == "cpu" for x in _tensors([node]) or _tensors(node.all_input_nodes))
+
+
+def runs_on_cpu(module: Any, inputs: Sequence[Any]) -> bool:
+    """True if any of it does. Beside another device, scalars do not count."""
+    tensors = _tensors([*inputs, *module.graph.nodes])
+    ours = [x for x in tensors if x.device.type == "cpu"]
+    return len(ours) == len(tensors) or any(x.dim() for x in ours)
 
 
 def graph_modules(module: Any) -> Iterator[Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,6 +17,7 @@ from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.stages import COMPILE_STAGES, EAGER_STAGES, Stages
 
 _INDUCTOR = private.COMPILE.partition(":")[0]
+_PACKAGES = private.PACKAGE_KEY.partition(":")[0]
 
 
 def attach(guard: Guard) -> Callable[[], None]:
@@ -51,8 +51,8 @@ class _CompileHook:
         self._guard, self._stages = guard, stages
         self._undo: list[Callable[[], None]] | None = []
         self._lock = threading.RLock()
-        if _INDUCTOR in sys.modules:
-            private.forget_compiled_code()
+        private.forget_compiled_code()
+        _after_import(_PACKAGES, self._keep_from_packages)
         _after_import(_INDUCTOR, self._wrap_all)
 
     def detach(self) -> None:
@@ -62,6 +62,13 @@ class _CompileHook:
             step()
         if undo:
             private.forget_compiled_code()
+
+    def _keep_from_packages(self) -> None:
+        """Dynamo's precompile cache loads code past `compile_fx`. So under the guard nothing is
+        loaded from it, and what is saved gets a key that no unguarded process looks for."""
+        if private.exists(private.LOAD_PACKAGE):  # since 2.9
+            self._wrap(private.LOAD_PACKAGE, lambda *_: None)
+            self._wrap(private.PACKAGE_KEY, lambda original, fn: f"{original(fn)}-safecast")
 
     def _wrap_all(self) -> None:
         if self._undo is None:
@@ -76,7 +83,8 @@ class _CompileHook:
     def _wrap(self, place: str, wrapper: Function) -> None:
         with self._lock, surviving(f"a step of torch.compile, {place}"):
             if self._undo is not None:
-                self._undo.append(private.wrap(place, wrapper))
+                wrap = private.wrap_in_place if place == private.COMPILE else private.wrap
+                self._undo.append(wrap(place, wrapper))
 
 
 def _after_import(module: str, step: Callable[..., None]) -> None:

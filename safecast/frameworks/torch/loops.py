@@ -11,7 +11,6 @@ from typing import Any
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.calls import NO_TENSOR, truth
 from safecast.frameworks.torch.compilation import CURRENT
-from safecast.frameworks.torch.mishaps import surviving
 from safecast.frameworks.torch.private import Function
 from safecast.table.graph import UNKNOWN, Attribute, SingleOp
 
@@ -24,7 +23,7 @@ Choice = tuple[Sequence[Any], Mapping[str, Attribute]]
 
 def _is_declined(op: str, describe: Callable[[], Choice | None]) -> bool:
     if compilation := CURRENT.get():
-        with surviving("a loop of torch.compile"):
+        with compilation.surviving("a loop of torch.compile"):
             if choice := describe():
                 origins = [origin for node in choice[0] for origin in private.loop_nodes(node)]
                 traces = [origin.meta.get("stack_trace") for origin in sorted(origins, key=str)]

@@ -5,9 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
+import operator
 import sys
+import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -28,7 +32,20 @@ FUSE_LOOPS = "torch._inductor.codegen.cpp:CppScheduling.codegen_outer_loop_node"
 SHARE_BUFFER = (
     "torch._inductor.codegen.cpp:OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr"
 )
+SAVE_CODE = (
+    "torch._inductor.codecache:FxGraphCache._save_graph",
+    "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.save",
+)
+PACKAGE_KEY = "torch._dynamo.package:CompilePackage.source_id_from_fn"
+LOAD_PACKAGE = "torch._dynamo.package:DiskDynamoCache.load"
+DIFFERENTIATE = "torch.autograd:grad"
 SET_PRECISION = "torch._C:_set_fp32_precision_setter"
+
+
+def exists(place: str) -> bool:
+    module, _, path = place.partition(":")
+    owner, _, name = path.rpartition(".")
+    return hasattr(getattr(sys.modules[module], owner, None), name)
 
 
 def wrap(place: str, wrapper: Function) -> Callable[[], None]:
@@ -37,6 +54,7 @@ def wrap(place: str, wrapper: Function) -> Callable[[], None]:
     *parents, name = path.split(".")
     owner = functools.reduce(getattr, parents, sys.modules[module])
     original, is_on = getattr(owner, name), True
+    stored = inspect.getattr_static(owner, name)
 
     @functools.wraps(original)
     def wrapped(*arguments: Any, **options: Any) -> Any:
@@ -48,9 +66,38 @@ def wrap(place: str, wrapper: Function) -> Callable[[], None]:
         nonlocal is_on
         is_on = False
         if getattr(owner, name) is wrapped:  # else another library has wrapped ours
-            setattr(owner, name, original)
+            setattr(owner, name, stored)
 
-    setattr(owner, name, wrapped)
+    setattr(owner, name, staticmethod(wrapped) if isinstance(stored, staticmethod) else wrapped)
+    return undo
+
+
+def wrap_in_place(place: str, wrapper: Function) -> Callable[[], None]:
+    """As `wrap`, for a function that others may have imported by name: its own code is replaced."""
+    module, _, name = place.partition(":")
+    function = inspect.unwrap(getattr(sys.modules[module], name))
+    code, keywords, is_on = function.__code__, function.__kwdefaults__, True
+    original = types.FunctionType(code, function.__globals__, name, function.__defaults__)
+    original.__kwdefaults__ = keywords
+    vars(original).update(vars(function))
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        return (
+            wrapper(original, *arguments, **options) if is_on else original(*arguments, **options)
+        )
+
+    def forward(*arguments: Any, _safecast: Function, **options: Any) -> Any:
+        return _safecast(*arguments, **options)
+
+    def undo() -> None:
+        nonlocal is_on
+        is_on = False
+        if (function.__kwdefaults__ or {}).get("_safecast") is call:  # else it is wrapped again
+            function.__code__, function.__kwdefaults__ = code, keywords
+
+    function.__signature__ = inspect.signature(function)
+    function.__kwdefaults__ = {**(keywords or {}), "_safecast": call}
+    function.__code__ = forward.__code__
     return undo
 
 
@@ -78,17 +125,23 @@ def has_kernel(op: Any, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
+CPU_KEY = "CPU" if hasattr(torch.library, "get_kernel") else "BackendSelect"
+"""Before 2.9, a kernel that is replaced cannot be called. This key comes just before it."""
+
+
 def kernel_behind(op: Any, key: str) -> Function:
     """What a kernel that is about to be registered for `key` calls to go on: f(keys, ...)."""
     if key == "BackendSelect":
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         redispatch = op._handle.redispatch_boxed
-        return lambda keys, *arguments: redispatch(keys & below, *arguments)
-    if has_kernel(op, key) or hasattr(torch.library, "get_kernel"):  # since 2.9
-        call: Function = torch.library.get_kernel(op, key).call_boxed
-        return call
-    by_key, composite = op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd
-    return lambda keys, *arguments, **options: by_key(composite, *arguments, **options)
+        return lambda keys, *arguments, **options: redispatch(keys & below, *arguments, **options)
+    call: Function = torch.library.get_kernel(op, key).call_boxed
+    return call
+
+
+def is_for_dense_cpu(keys: Any) -> bool:
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    return bool((keys & below).highestPriorityTypeId() == torch._C.DispatchKey.CPU)
 
 
 def register_kernel(op: Any, key: str, kernel: Function) -> Callable[[], None]:
@@ -141,7 +194,7 @@ def decomposes(mode: Any, op: Any) -> bool:
     table = getattr(mode, "decomposition_table", None)
     if table is None:  # older releases keep it in a global
         table = torch.fx.experimental.proxy_tensor.CURRENT_DECOMPOSITION_TABLE
-    return op in table
+    return op in (table.get() if isinstance(table, ContextVar) else table)
 
 
 def autograd_settings(**settings: Any) -> Any:
@@ -170,8 +223,45 @@ def inductor_settings(settings: Mapping[str, Any]) -> Any:
     return _inductor("config").patch(dict(settings))
 
 
-def memory_budget() -> float:
-    return float(torch._functorch.config.activation_memory_budget)
+def memory_budget(nodes: Iterable[Any] = ()) -> float:
+    """The least that may apply to the graph of these nodes: a region can set its own."""
+    of_region = getattr(torch.fx.traceback, "_get_memory_budget_annotation", lambda _: None)
+    marks = (x for node in nodes for x in (node.meta.get("memory_budget"), of_region(node)))
+    own = [mark for mark in marks if isinstance(mark, float)]
+    return min([float(torch._functorch.config.activation_memory_budget), *own])
+
+
+def trace_to_aten(function: Function, examples: Sequence[Any]) -> Any:
+    """The graph that Inductor would be given for the function."""
+    mode = torch._guards.detect_fake_mode(examples)
+    dispatcher = importlib.import_module("torch._dispatch.python").enable_python_dispatcher()
+    tracing = importlib.import_module("torch.fx.experimental.proxy_tensor")
+    table = _inductor("decomposition").select_decomp_table()
+    with mode, dispatcher, torch.no_grad(), torch.autocast("cpu", enabled=False):
+        graph = tracing.make_fx(function, table, tracing_mode="real")(*examples).graph
+    graph.eliminate_dead_code()
+    return graph
+
+
+def is_erased(node: Any) -> bool:
+    return bool(node._erased)
+
+
+def dense_part(value: Any) -> Any:
+    """The plain tensor within the wrappers of vmap and grad, and within subclasses."""
+    subclasses = importlib.import_module("torch.utils._python_dispatch")
+    while torch.is_tensor(value):
+        if torch._C._functorch.is_functorch_wrapped_tensor(value):
+            value = torch._C._functorch.get_unwrapped(value)
+        elif subclasses.is_traceable_wrapper_subclass(value):
+            value = getattr(value, value.__tensor_flatten__()[0][0])
+        else:
+            break
+    return value
+
+
+def usual_memory_format(tensor: Any) -> Any:
+    return torch._prims_common.suggest_memory_format(tensor)
 
 
 def lower_to_kernel(twin: Any, op: Any) -> None:
@@ -258,11 +348,19 @@ def has_renamed_buffer(fused: Any) -> bool:
     parts = fused.get_nodes()
     return any(
         all(user.node in parts for user in buffer.users)
-        and any(not user.node._body.get_all_read_expr(buffer.get_name()) for user in buffer.users)
+        and not all(_loads(user.node._body, buffer.get_name()) for user in buffer.users)
         for part in parts
         if not part.is_reduction()
         for buffer in part.get_outputs()
     )
+
+
+def _loads(body: Any, name: str) -> bool:
+    try:
+        body.get_read_expr(name)
+    except KeyError:
+        return False
+    return True
 
 
 def generate_apart(scheduling: Any, fused: Any) -> None:
@@ -310,7 +408,36 @@ def is_traced(tensors: Any) -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    """Before 2.8 that cannot be asked, but hooks cannot be switched off while one is set."""
+    autograd = torch._C._autograd
+    if hasattr(autograd, "_top_saved_tensors_default_hooks"):
+        return autograd._top_saved_tensors_default_hooks(True) is not None
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+version_of = operator.attrgetter("_version")
+
+
+def is_in_dual_level() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def next_autograd_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def autograd_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def gradient_edge(tensor: Any) -> tuple[Any, int]:
+    """As `next_functions` names it."""
+    edge = torch.autograd.graph.get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
 
 
 def compile_graph(module: Any, inputs: Any, **options: Any) -> Function:
@@ -411,6 +538,13 @@ def wrap_backward(node: Any, wrapper: Function) -> None:
         return wrapper(lambda: kind.apply_boxed(reference(), cotangents), cotangents)
 
     node.apply, node.apply_boxed = map(torch.compiler.disable, (apply, apply_boxed))
+
+
+def wrap_backward_class(node: Any, wrapper: Function) -> None:
+    """Makes each backward pass of that compiled graph call `wrapper(original, node, ...)`."""
+    function = node._forward_cls
+    original = function.backward
+    function.backward = staticmethod(torch.compiler.disable(lambda *x: wrapper(original, *x)))
 
 
 def without_modes() -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import shutil
@@ -18,6 +19,7 @@ from safecast.frameworks.torch import private, program
 from safecast.frameworks.torch.comparison import cotangent, difference, first_difference, observe
 from safecast.frameworks.torch.convolutions import convolution_graph
 from safecast.frameworks.torch.program import integers
+from safecast.frameworks.torch.usages import USAGES
 from safecast.frameworks.torch.watching import graphs_seen
 from safecast.table.graph import GraphView
 
@@ -81,6 +83,8 @@ def _run_program(probe: Probe) -> str | None:
     if "autocast" in probe:
         casting = torch.autocast("cpu", getattr(torch, probe["autocast"]))
         plain, tested = casting(plain), casting(tested)
+    if "usage" in probe:
+        plain, tested = (functools.partial(USAGES[probe["usage"]], f) for f in (plain, tested))
     return next(filter(None, (_run_call(probe, plain, tested, call) for call in calls)), None)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from safecast.frameworks.torch import private
 from safecast.frameworks.torch.calls import flattened, truth
 from safecast.frameworks.torch.fx_view import FxView, example, node_name
 from safecast.table.graph import UNKNOWN, Attribute
@@ -31,26 +32,33 @@ def written_by(node: Any) -> list[Any]:
     return flattened([node.kwargs.get("out", ())])
 
 
-def _storage(node: Any) -> Any:
+def storage_of(node: Any) -> Any:
     value = example(node)
-    has_one = type(value).__name__ == "FakeTensor" and value.layout == torch.strided
+    value = private.dense_part(value[0] if isinstance(value, (list, tuple)) and value else value)
+    has_one = private.has_fake([value]) and value.layout == torch.strided
     return value.untyped_storage() if has_one else None
 
 
 class SourceGraph(FxView):
     def __init__(self, graph: Any) -> None:
         super().__init__(graph)
+        is_casting = torch.is_autocast_enabled("cpu")
+        self._autocast = torch.get_autocast_dtype("cpu") if is_casting else None
         inputs = graph.find_nodes(op="placeholder")
-        sharers = Counter(map(_storage, inputs))
-        written = {_storage(target) for _, target in self._writes} - {None}
-        self.ops += [x for x in inputs if sharers[_storage(x)] > 1 and _storage(x) in written]
+        sharers = Counter(map(storage_of, inputs))
+        written = {storage_of(target) for _, target in self._writes} - {None}
+        self.ops += [x for x in inputs if sharers[storage_of(x)] > 1 and storage_of(x) in written]
 
     def name(self, op: Any) -> str:
         return "overlapping_input" if op.op == "placeholder" else node_name(op)
 
     def attribute(self, op: Any, name: str) -> Attribute:
         if name == "written_through":
-            return truth(self._is_written_through(op))
+            return truth(self.writes_through(op))
+        if name == "returns_input":
+            return truth(self._returns_input(op))
+        if name == "leaves_autocast":
+            return truth(self._autocast and _leaves_autocast(op, self._autocast))
         if name == "shares_writes":
             return truth(self._shares_writes(op))
         if name == "needs_gradient":
@@ -74,27 +82,49 @@ class SourceGraph(FxView):
         pairs = ((op, target) for op in self.ops for target in written_by(op))
         return [(op, target) for op, target in pairs if isinstance(target, torch.fx.Node)]
 
-    def _is_written_through(self, op: Any) -> bool:
-        """True if something is written to the result, or to a view that is made from it."""
-        storage, views = _storage(op), [op]
-        if storage is None or all(_storage(target) is not storage for _, target in self._writes):
-            return False
-        for view in views:
-            views += [u for u in view.users if _storage(u) is storage and u not in views]
-        return any(target in views for _, target in self._writes)
+    def writes_through(self, op: Any) -> list[tuple[Any, Any]]:
+        """The writes to the result, or to a view that is made from it."""
+        storage = storage_of(op)
+        if storage is None or all(storage_of(target) is not storage for _, target in self._writes):
+            return []
+        views = _views_of(op)
+        return [(writer, target) for writer, target in self._writes if target in views]
+
+    def _returns_input(self, op: Any) -> bool:
+        """True if the result shares an input's memory, and it or a view of it leaves the graph."""
+        inputs = map(storage_of, self.graph.find_nodes(op="placeholder"))
+        is_returned = any(user.op == "output" for view in _views_of(op) for user in view.users)
+        return is_returned and any(storage is storage_of(op) for storage in inputs)
 
     def _shares_writes(self, op: Any) -> bool:
         """True if it would show, were the result a copy of the operand and not the operand."""
         operand = argument(op, 0, "input")
-        if not isinstance(operand, torch.fx.Node) or (storage := _storage(operand)) is None:
+        if not isinstance(operand, torch.fx.Node) or (storage := storage_of(operand)) is None:
             return False
-        later = [_storage(target) for writer, target in self._writes if writer > op]
+        later = [storage_of(target) for writer, target in self._writes if writer > op]
         if any(written is storage for written in later):
             return True
-        if not any(written is _storage(op) for written in later):
+        if not any(written is storage_of(op) for written in later):
             return False
-        holders = [node for node in self.graph.nodes if _storage(node) is storage]
+        holders = [node for node in self.graph.nodes if storage_of(node) is storage]
         return any(n.op == "placeholder" or any(user > op for user in n.users) for n in holders)
+
+
+def _views_of(op: Any) -> list[Any]:
+    storage, views = storage_of(op), [op]
+    for view in views:
+        views += [user for user in view.users if storage_of(user) is storage and user not in views]
+    return views
+
+
+def _leaves_autocast(op: Any, dtype: Any) -> bool:
+    """True if the op, or one in the region that it begins, is differentiated in another dtype."""
+    nodes = [op]
+    if node_name(op) == "_enter_autocast":
+        end = max(op.users, default=None)
+        nodes = [node for node in op.graph.nodes if op < node and (end is None or node < end)]
+    values = filter(torch.is_tensor, flattened(example(nodes)))
+    return any(x.requires_grad and x.dtype != dtype for x in values)
 
 
 def _writes_tracked_view(op: Any) -> bool:

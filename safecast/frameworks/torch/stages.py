@@ -14,7 +14,7 @@ from safecast.frameworks.torch.vocabulary import VOCABULARY
 from safecast.table import Rule
 from safecast.table.match import Matcher
 
-COMPILE_STAGES = ("source", "graph", "loops")
+COMPILE_STAGES = ("source", "graph", "loops", "calls")
 EAGER_STAGES = ("kernels", "convolution")
 _INLINED = ("scalar-loop", "widen")
 """These cure maths that Inductor's C++ takes from the same headers as the eager kernels do."""
@@ -22,7 +22,8 @@ _INLINED = ("scalar-loop", "widen")
 
 def stage_of(rule: Rule) -> str:
     """The module of `remedies` that holds the rule's remedy."""
-    return VOCABULARY.remedies[rule.remedy.name].function.partition(".")[0]
+    module = VOCABULARY.remedies[rule.remedy.name].function.partition(".")[0]
+    return "source" if module == "writes" else module
 
 
 def is_matched_in(rule: Rule, stage: str) -> bool:
@@ -39,6 +40,8 @@ def remedy_of(rule: Rule) -> Callable[..., Any]:
 class Stages:
     def __init__(self, guard: Guard, rules: Sequence[Rule], names: Sequence[str]) -> None:
         self.rules = tuple(r for r in rules if any(is_matched_in(r, name) for name in names))
+        self.has_failed = False
+        """True once a bug of the guard has left some code unchecked."""
         self._guard = guard
         self._matchers: dict[str, Matcher] = {}
 

@@ -18,6 +18,8 @@ from safecast.frameworks.torch.calls import SYMBOLS, named_arguments, op_name
 
 CONCEALED: dict[Any, Any] = {}
 """Each twin that is to become its op again once the passes have run, and that op."""
+KERNELS: dict[Any, Any] = {}
+"""Each twin that becomes a call of ATen's kernel, and that op."""
 
 
 class Twin(NamedTuple):
@@ -75,6 +77,7 @@ def _define(twin: Twin) -> Any:
     torch.library.register_fake(f"safecast::{name}", call, lib=_library())
     defined = getattr(torch.ops.safecast, name).default
     if twin.to_kernel:
+        KERNELS[defined] = op
         private.lower_to_kernel(defined, _form_for_numbers(op, defined))
     else:
         CONCEALED[defined] = op

@@ -50,20 +50,22 @@ _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 WIDENED = (*_MATH, "histc")
 """The eager kernels that are watched when a probe's graphs are collected."""
 _CONVOLUTIONS = ("convolution", "transposed_convolution_backward")
+_CALLS = ("compiled_forward", "compiled_backward")
 _LOOPS = _words("local_buffer loop_split outer_loop_fusion tile_2d")
 _OTHERS = _words(f"""
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _embedding_bag_dense_backward _int_mm
-    _log_softmax _softmax _to_copy _weight_norm_interface adaptive_max_pool2d adaptive_max_pool3d
+    _log_softmax _native_multi_head_attention _softmax _to_copy _weight_norm_interface adaptive_max_pool2d adaptive_max_pool3d
     addbmm addmm addmv addr all amax amin aminmax any arange argmax argmin avg_pool2d
     avg_pool2d_backward avg_pool3d avg_pool3d_backward baddbmm bmm bucketize col2im
     channel_shuffle convolution_backward copy_ cummax cummin cumprod cumsum dot
     embedding_dense_backward full fractional_max_pool2d fractional_max_pool3d
     grid_sampler_2d histc im2col index_add index_copy index_fill index_select interpolate iota item
+    linalg_lu_factor_ex
     linalg_vector_norm linspace logcumsumexp logsumexp max max_pool2d_with_indices
     max_pool2d_with_indices_backward max_pool3d_with_indices mean min mm multi_margin_loss
     multilabel_margin_loss multilabel_margin_loss_forward mv native_batch_norm native_group_norm
-    native_layer_norm nll_loss_forward overlapping_input prod reflection_pad1d reflection_pad2d
-    replication_pad1d replication_pad2d scalar_tensor searchsorted sort std sum topk tril triu
+    native_layer_norm norm nll_loss_forward overlapping_input prod reflection_pad1d reflection_pad2d
+    replication_pad1d replication_pad2d scalar_tensor searchsorted sort std std_mean sum topk tril triu
     upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     var var_mean xor_sum {_FLASH} {_FLASH}_backward
 """)
@@ -76,7 +78,13 @@ _GROUPS = {
     "foreach": _FOREACH,
     "dropouts": _DROPOUTS,
 }
-OPS = (*(op for group in _GROUPS.values() for op in group), *_OTHERS, *_CONVOLUTIONS, *_LOOPS)
+OPS = (
+    *(op for group in _GROUPS.values() for op in group),
+    *_OTHERS,
+    *_CONVOLUTIONS,
+    *_LOOPS,
+    *_CALLS,
+)
 
 _NUMBER_OR_WORD = AttributeSpec(numbers=True, words=("none", "tensor"))
 ARGUMENTS = {
@@ -102,15 +110,17 @@ _ATTRIBUTES = {
     **ARGUMENTS,
     **dict.fromkeys(
         _words("""
-            channels constant dilation freedom kernel magnitude memory_budget padding
-            quotient stride
+            channels constant dilation freedom kernel magnitude matrices memory_budget order
+            padding quotient reduced_length side stride threads
         """),
         NUMBERS,
     ),
     **dict.fromkeys(
         _words("""
-            broadcasts_dynamic covers_operand divided_size equal_strides escapes finite has_gaps
-            last_axis needs_gradient of_product of_temporary_view on_changed_input one_column
+            biased_mask broadcasts_dynamic by_constant covers_operand divided_size equal_strides
+            escapes finite rounds
+            follows_permutation has_gaps in_updating_graph last_axis leaves_autocast needs_gradient
+            of_product of_temporary_view offset on_changed_input one_column returns_input
             rounds_scale shares_writes training writes_tracked_view written_through
         """),
         TRUTH,
@@ -119,6 +129,10 @@ _ATTRIBUTES = {
         _words("accumulates mutates nested ragged reduces tiled"),
         AttributeSpec(words=TRUTH.words, ops=_LOOPS),
     ),
+    **dict.fromkeys(
+        _words("create_graph stale_input tangents"), AttributeSpec(words=TRUTH.words, ops=_CALLS)
+    ),
+    "consequence": AttributeSpec(words=("cancellation", "decision", "widening")),
     "copy_of": AttributeSpec(
         words=_words("changed_input copied_twice other_output returned_input")
     ),
@@ -138,6 +152,8 @@ _ATTRIBUTES = {
 _REMEDIES = {
     "conceal": RemedySpec("graph.conceal", "the rewrites that would have matched the op"),
     "fallback": RemedySpec("graph.fallback", "the op is a call of its own, and is not fused"),
+    "inline": RemedySpec("graph.inline", "a few instructions, or a call of its own"),
+    "round-result": RemedySpec("graph.round_result", "a few instructions"),
     "copy-operands": RemedySpec(
         "graph.copy_operands",
         "a copy of each",
@@ -154,6 +170,15 @@ _REMEDIES = {
     "remove-dropout": RemedySpec(
         "source.remove_dropout", "nothing", ops=_DROPOUTS, preconditions={"training": "false"}
     ),
+    "copy-result": RemedySpec("source.copy_result", "a copy"),
+    "fix-sizes": RemedySpec(
+        "source.fix_sizes", "a compile for each size", ops=("std", "std_mean", "var", "var_mean")
+    ),
+    "unroll-foreach": RemedySpec("writes.unroll_foreach", "nothing"),
+    "write-by-index": RemedySpec("writes.write_by_index", "a scatter"),
+    "differentiate-without-autocast": RemedySpec(
+        "source.differentiate_without_autocast", "the wider arithmetic", "program"
+    ),
     "trace-anew": RemedySpec("source.trace_anew", "each process traces the graph", "program"),
     "check-overlap": RemedySpec(
         "source.check_overlap", "each process traces the graph", "program", ("overlapping_input",)
@@ -162,6 +187,20 @@ _REMEDIES = {
         "source.set_options", "what the options cost", "program", required={"options": dict}
     ),
     "leave-uncompiled": RemedySpec("source.leave_uncompiled", "the graph runs op by op", "program"),
+    "call-uncompiled": RemedySpec("calls.call_uncompiled", "it runs op by op", ops=_CALLS[:1]),
+    "replay-backward": RemedySpec(
+        "calls.replay_backward", "both passes run op by op", ops=_CALLS[1:]
+    ),
+    "reject-backward": RemedySpec("calls.reject_backward", "it raises", ops=_CALLS[1:]),
+    "add-mask": RemedySpec(
+        "kernels.add_mask", "the ops are not fused", ops=("_native_multi_head_attention",)
+    ),
+    "norm-in-blocks": RemedySpec(
+        "kernels.norm_in_blocks", "a few small ops", ops=("linalg_vector_norm", "norm")
+    ),
+    "one-matrix-at-a-time": RemedySpec(
+        "kernels.one_matrix_at_a_time", "a call for each matrix", ops=("linalg_lu_factor_ex",)
+    ),
     "contiguous-rows": RemedySpec(
         "kernels.contiguous_rows", "copies of operands", ops=(_FLASH, f"{_FLASH}_backward")
     ),
@@ -198,6 +237,7 @@ VOCABULARY = Vocabulary(
         **dict.fromkeys(("compiled", "gradient", "dynamic"), bool),
         "autocast": frozenset({"bfloat16", "float16"}),
         "options": dict,
+        "usage": frozenset({"refill", "second-gradient", "tangent"}),
         "tolerance": float,
         "threads": int,
         "memory_budget": float,

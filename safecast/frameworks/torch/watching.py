@@ -45,7 +45,7 @@ class _WatchingGuard:
         self._rules = tuple(
             rule
             for rule in shipped
-            if stage_of(rule) in ("kernels", "loops")
+            if stage_of(rule) in ("calls", "kernels", "loops")
             or any(probe.get("corrupts_memory") for probe in rule.probes)
         )
 

@@ -11,10 +11,14 @@ from safecast.frameworks.torch import private
 from safecast.frameworks.torch.aten_graph import base
 from safecast.frameworks.torch.compilation import Compilation
 from safecast.frameworks.torch.fx_view import FxView, example
+from safecast.frameworks.torch.remedies.formulas import formula_for, rounded
 from safecast.frameworks.torch.twins import CONCEALED
 
 _CONCEALED = "safecast_concealed"
-_INHERITED = ("stack_trace", "partitioner_tag", "seq_nr", "nn_module_stack")
+_INHERITED = (
+    "ac_graph_id", "custom", "nn_module_stack", "partitioner_tag", "recompute", "seq_nr",
+    "stack_trace",
+)  # fmt: skip
 
 
 def _is_twin(node: Any) -> bool:
@@ -30,6 +34,54 @@ def fallback(compilation: Compilation, node: Any) -> None:
     """ATen's kernel computes the op, as it does without torch.compile."""
     if not _is_twin(node):
         private.retarget(node, _twin(compilation, node, to_kernel=True))
+
+
+def inline(compilation: Compilation, node: Any) -> None:
+    """A formula of float32 ops that are right stands in, and is fused. Other dtypes fall back."""
+    formula = None if _is_twin(node) else formula_for(node.target, example(node))
+    if formula and example(node).dtype == torch.float32:
+        replace_by_trace(node, formula)
+    else:
+        fallback(compilation, node)
+
+
+def round_result(compilation: Compilation, node: Any) -> None:
+    """Inductor keeps a half in float32 until it is stored. This rounds it where it is made."""
+    value, users = example(node), list(node.users)
+    if torch.is_tensor(value) and value.dtype in (torch.float16, torch.bfloat16):
+        result = _inserted(node, private.trace_to_aten(rounded, [value]), [node], node.next)
+        for user in users:
+            user.replace_input_with(node, result)
+
+
+def replace_by_trace(node: Any, function: private.Function) -> None:
+    """Puts the ops of `function`, which takes the node's arguments, in the node's place."""
+    inputs = node.all_input_nodes
+
+    def of_inputs(*values: Any) -> Any:
+        given = dict(zip(inputs, values, strict=True))
+        arguments, options = torch.fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
+        return function(*arguments, **options)
+
+    result = _inserted(node, private.trace_to_aten(of_inputs, example(inputs)), inputs, node)
+    if isinstance(result, (list, tuple)):
+        for item in list(node.users):
+            for user in list(item.users):  # a gradient that was not asked for is None
+                user.replace_input_with(item, result[item.args[1]])
+            node.graph.erase_node(item)
+    else:
+        node.replace_all_uses_with(result)
+    node.graph.erase_node(node)
+
+
+def _inserted(model: Any, traced: Any, inputs: Sequence[Any], before: Any) -> Any:
+    """Copies a graph into the model's, with its notes, and gives what that returns."""
+    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+    with model.graph.inserting_before(before):
+        result = model.graph.graph_copy(traced, copies)
+    for copy in set(copies.values()) - set(inputs):
+        copy.meta.update({key: model.meta[key] for key in _INHERITED if key in model.meta})
+    return result
 
 
 def conceal(compilation: Compilation, node: Any) -> None:

@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
-from safecast.frameworks.torch.calls import flattened
+from safecast.frameworks.torch.calls import flattened, norm_order
 
 Arguments = Mapping[str, Any]
 Kernel = Callable[[Arguments], Any]
+
+_BLOCK = 2048
+_PADDING_MASK = 1
 
 
 def _mapped(arguments: Arguments, change: Callable[[Any], Any]) -> Arguments:
@@ -71,8 +74,9 @@ def subsample_input(kernel: Kernel, arguments: Arguments) -> Any:
 def count_rows(kernel: Kernel, arguments: Arguments) -> Any:
     """Sums the gradient unscaled, and then divides each row by how often it was looked up."""
     gradient = kernel({**arguments, "scale_grad_by_freq": False})
-    counts = torch.bincount(arguments["indices"].flatten(), minlength=len(gradient))
-    return gradient.div_(counts.clamp_(min=1).unsqueeze(1))
+    rows = arguments["indices"].flatten()
+    counts = rows.new_zeros(gradient.shape[0]).index_add(0, rows, torch.ones_like(rows))
+    return gradient / counts.clamp(min=1).unsqueeze(1)
 
 
 def positive_scale(kernel: Kernel, arguments: Arguments) -> Any:
@@ -80,9 +84,48 @@ def positive_scale(kernel: Kernel, arguments: Arguments) -> Any:
     scale = arguments["scale"]
     sign = -1 if scale else 0
     results = kernel({**arguments, "query": arguments["query"] * sign, "scale": -scale or 1.0})
-    if "grad_out" in arguments:
-        results[0].mul_(sign)
-    return results
+    return (results[0] * sign, *results[1:]) if "grad_out" in arguments else results
+
+
+def norm_in_blocks(kernel: Kernel, arguments: Arguments) -> Any:
+    """The norm of the norms of short blocks, in which little rounding builds up."""
+    x, order = arguments["self"], norm_order(arguments)
+    x = x.to(arguments.get("dtype") or x.dtype)
+    axes = sorted({n % x.dim() for n in arguments["dim"] or range(x.dim())}, key=x.stride)[::-1]
+    rows = x.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
+    wide = torch.promote_types(x.dtype, torch.float32)
+    whole = rows.shape[-1] // _BLOCK * _BLOCK
+    blocks = rows[..., :whole].unflatten(-1, (-1, _BLOCK)), rows[..., None, whole:]
+    parts = [torch.linalg.vector_norm(b, order, -1, dtype=wide) for b in blocks if b.numel()]
+    total = torch.linalg.vector_norm(torch.cat(parts, -1).double(), order, -1).to(x.real.dtype)
+    kept = [1 if axis in axes else length for axis, length in enumerate(x.shape)]
+    return total.view(kept) if arguments["keepdim"] else total
+
+
+def one_matrix_at_a_time(kernel: Kernel, arguments: Arguments) -> Any:
+    """The library then starts its threads from outside torch's own."""
+    batch = arguments["A"]
+    each = [kernel({**arguments, "A": matrix}) for matrix in batch.flatten(0, -3)]
+    factors, pivots, errors = zip(*each, strict=True)
+    stacks = torch.stack([x.mT for x in factors]).mT, torch.stack(pivots), torch.stack(errors)
+    return tuple(stack.unflatten(0, batch.shape[:-2]) for stack in stacks)
+
+
+def add_mask(kernel: Kernel, arguments: Arguments) -> Any:
+    """Attention step by step, with the mask added to the scores as it is off the fast path."""
+    heads, mask = arguments["num_head"], arguments["mask"]
+    weights = zip(arguments["qkv_weight"].chunk(3), arguments["qkv_bias"].chunk(3), strict=True)
+    query, key, value = (
+        torch.nn.functional.linear(arguments[name], *own).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for name, own in zip(("query", "key", "value"), weights, strict=True)
+    )
+    mask = mask[:, None, None] if arguments["mask_type"] == _PADDING_MASK else mask
+    shares = (query * query.shape[-1] ** -0.5 @ key.mT + mask).softmax(-1).to(value.dtype)
+    mixed = (shares @ value).transpose(1, 2).flatten(-2)
+    result = torch.nn.functional.linear(mixed, arguments["proj_weight"], arguments["proj_bias"])
+    if not arguments["need_weights"]:
+        return result, None
+    return result, shares.mean(1) if arguments["average_attn_weights"] else shares
 
 
 def _is_strided_1x1(arguments: tuple[Any, ...], options: Arguments) -> bool:
@@ -114,6 +157,9 @@ SCREENS: Mapping[str, Callable[[tuple[Any, ...], Arguments], bool]] = {
     "contiguous-rows": _has_strided_rows,
     "count-rows": lambda arguments, options: bool(arguments[6]),
     "positive-scale": _has_no_positive_scale,
+    "norm-in-blocks": lambda arguments, options: arguments[0].numel() > 16 * _BLOCK,
+    "one-matrix-at-a-time": lambda arguments, options: arguments[0].dim() > 2,
+    "add-mask": lambda arguments, options: len(arguments) > 9 and arguments[9] is not None,
     "scalar-loop": _has_floats,
     "widen": _has_floats,
 }

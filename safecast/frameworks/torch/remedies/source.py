@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.compilation import Compilation
-from safecast.frameworks.torch.fx_view import line_of
+from safecast.frameworks.torch.calls import reduced_lengths
+from safecast.frameworks.torch.compilation import CURRENT, Compilation
+from safecast.frameworks.torch.fx_view import FxView, example, line_of
 from safecast.frameworks.torch.source_graph import argument
 from safecast.table import Rule
 
@@ -36,6 +40,43 @@ def remove_dropout(compilation: Compilation, node: Any, rule: Rule) -> None:
     node.graph.erase_node(node)
 
 
+def copy_result(compilation: Compilation, node: Any, rule: Rule) -> None:
+    """The result is a tensor of its own, in the memory format that ATen's kernel would pick."""
+    options = {"memory_format": private.usual_memory_format(example(argument(node, 0, "input")))}
+    users = list(node.users)
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_method("clone", (node,), options)
+    for user in users:
+        user.replace_input_with(node, copy)
+
+
+def fix_sizes(compilation: Compilation, node: Any, rule: Rule) -> None:
+    """The graph is compiled for these lengths of the reduced axes. Others compile it again."""
+    call = FxView(node.graph).call(node)
+    for length in reduced_lengths(call):
+        int(length)  # this makes it one of Dynamo's guards
+
+
+def differentiate_without_autocast(compilation: Compilation, node: Any, rule: Rule) -> None:
+    """The backward pass is traced as it runs uncompiled: in the dtypes of the forward pass."""
+
+    def differentiate(original: private.Function, *arguments: Any, **options: Any) -> Any:
+        if CURRENT.get() is not compilation:
+            return original(*arguments, **options)
+        with torch.autocast("cpu", enabled=False):
+            return original(*arguments, **options)
+
+    @contextlib.contextmanager
+    def setting() -> Iterator[None]:
+        undo = private.wrap(private.DIFFERENTIATE, differentiate)
+        try:
+            yield
+        finally:
+            undo()
+
+    compilation.settings.append(setting)
+
+
 def trace_anew(compilation: Compilation, node: Any, rule: Rule) -> None:
     """Keeps this graph out of AOTAutograd's cache. Inductor's still serves it."""
     compilation.settings.append(private.no_autograd_cache)
@@ -57,7 +98,12 @@ def while_overlap_holds(compilation: Compilation, compiled: Any, examples: Seque
         return [(storages.index(storage), x.storage_offset()) for storage, x in pairs]
 
     traced, plain = placement(examples), compilation.module.forward
-    return lambda *inputs: (compiled if placement(inputs) == traced else plain)(*inputs)
+
+    @functools.wraps(compiled, assigned=())
+    def call(*inputs: Any) -> Any:
+        return (compiled if placement(inputs) == traced else plain)(*inputs)
+
+    return call
 
 
 def set_options(

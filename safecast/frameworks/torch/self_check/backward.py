@@ -20,7 +20,7 @@ class BackwardPass:
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         self._inputs = {
-            _edge(x): Spot("gradient", n)
+            private.gradient_edge(x): Spot("gradient", n)
             for n, x in enumerate(arguments)
             if torch.is_tensor(x) and x.requires_grad
         }
@@ -44,11 +44,6 @@ class BackwardPass:
             inputs = {n: self._inputs[edge] for n, edge in zip(positions, edges, strict=True)}
             count = len(node.needs_input_grad)
             private.wrap_backward(node, _reviewing(outputs, inputs, count, review))
-
-
-def _edge(tensor: Any) -> tuple[Any, int]:
-    edge = torch.autograd.graph.get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
 
 
 def _sources(spot: Spot, tensor: Any) -> list[tuple[Spot, tuple[Any, int]]]:
