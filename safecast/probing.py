@@ -15,8 +15,8 @@ from safecast.guard.decide import current_facts, load_table
 from safecast.guard.settings import Settings
 from safecast.sandbox import CallFailed, Raised, Sandbox
 from safecast.table import Facts, Range, Rule, parse_version
-from safecast.table.load import SHIPPED
 from safecast.table.measurements import Measurement
+from safecast.table.select import is_shipped
 
 DEFAULT_TIMEOUT = 120.0
 _START_TIMEOUT = 900.0  # importing a framework takes minutes under emulation
@@ -121,7 +121,7 @@ class Prober(contextlib.ExitStack):
             run: Run = sandbox.call(_run, rule.framework, probe, settings, timeout=self._timeout)
         except Raised as error:
             # A shipped probe is well formed, so it is the release that has changed.
-            if error.type_name == "SafecastError" and os.path.dirname(rule.source) != str(SHIPPED):
+            if error.type_name == "SafecastError" and not is_shipped(rule):
                 raise SafecastError(f"{rule.source}: rule {rule.id!r}: {error.message}") from None
             return Run("failed", _first_line(error))
         except CallFailed as failure:

@@ -12,7 +12,6 @@ import os
 import sys
 from collections.abc import Iterator
 
-from safecast import host
 from safecast.frameworks import all_frameworks
 from safecast.guard.decide import load_table
 from safecast.guard.settings import Settings
@@ -61,8 +60,8 @@ def main(ids: list[str], holds_contract: bool) -> None:
                 print(problem, file=sys.stderr)
             for problem in breaches(prober, rules[name], probed) if holds_contract else ():
                 print(f"{name}: {problem}", file=sys.stderr)
-    machine = host.detect()
-    print(json.dumps({"arch": machine.arch, "features": sorted(machine.features), "marks": marks}))
+        facts = prober.facts(rules[ids[0]].framework)  # with the features that a cap leaves
+    print(json.dumps({"arch": facts.arch, "features": sorted(facts.features), "marks": marks}))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,10 @@ copies it. So it stands alone, and imports only what every start-up has loaded.
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 FRAMEWORKS = ("jax", "torch", "tvm")
 
 
@@ -21,20 +25,36 @@ def adapters() -> "dict[str, str]":
 
 def watch() -> None:
     if not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Watcher())  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _Watcher())
 
 
 class _Watcher:
+    """A finder runs under the one lock of all imports, where importing more may deadlock. So it
+    leaves the work to a loader, which holds only the lock of its own module."""
+
     def __init__(self) -> None:
         self._frameworks = adapters()
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name not in self._frameworks or self not in sys.meta_path:  # type: ignore[comparison-overlap]
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
+        if name not in self._frameworks:
             return None
+        finders = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader)
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def create_module(self, spec: "Any") -> "Any":
         from importlib.util import find_spec
 
-        # A new list, as the import system is looping over the old one.
-        sys.meta_path = [f for f in sys.meta_path if f is not self]  # type: ignore[comparison-overlap]
         try:
             _install()
         except ImportError as error:
@@ -42,7 +62,13 @@ class _Watcher:
 
             message = "safecast is NOT guarding " + sys.executable + ", which cannot import it: "
             warnings.warn(message + str(error), RuntimeWarning, stacklevel=2)
-        return find_spec(name)  # asks safecast's own import hook too
+        finally:
+            # A new list, as another thread may be looping over the old one.
+            sys.meta_path = [f for f in sys.meta_path if not isinstance(f, _Watcher)]
+        self._loader = getattr(find_spec(spec.name), "loader", self._loader)  # with safecast's hook
+        if spec.loader is self:
+            spec.loader = self._loader
+        return self._loader.create_module(spec)
 
 
 def _install() -> None:

@@ -60,11 +60,11 @@ def run(args: argparse.Namespace) -> int:
         return 0
     print(f"{report['package']} {version} on {machine.cpu_id}: {len(faults)} known faults")
     if not report["measured"]:
-        print("This release is UNMEASURED: the list follows from the rules' bounds alone.")
+        print("This release is UNMEASURED: the list follows the nearest measured ones.")
     rows = [
         (
             rule.id,
-            f"gone in {nearest[rule][1]}" if nearest[rule][1] else "open",
+            f"gone in {nearest[rule][1]}" if nearest[rule][1] else "no fix measured",
             _shared.evidence_label(rule.evidence),
             rule.symptom,
         )

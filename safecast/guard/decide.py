@@ -12,6 +12,7 @@ from safecast.frameworks import Framework, all_frameworks, vocabularies
 from safecast.guard.settings import Settings
 from safecast.table import Facts, Rule, Table
 from safecast.table.measurements import Cache, Measurement, is_measured, shipped_record
+from safecast.table.select import is_shipped
 
 APPLIED = ("active", "unguarded")
 """The states in which the hook is given a rule. One that does not cure can still warn or raise."""
@@ -101,4 +102,8 @@ def weigh(rule: Rule, evidence: Evidence) -> Decision:
         )
     if Measurement.CURED in recorded:
         return Decision("active", f"measured on release {facts.version} on {facts.arch}", "record")
+    nearest = shipped_record(rule.framework).nearest(rule.id, facts) if is_shipped(rule) else []
+    if nearest and nearest != [facts.version.partition("+")[0]]:
+        reason = f"not measured on release {facts.version}; it follows {' and '.join(nearest)}"
+        return Decision("active", reason, "bounds")
     return Decision("active", f"release {facts.version} is within the rule's bounds", "bounds")

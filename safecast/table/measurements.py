@@ -77,6 +77,39 @@ class Record:
         rows = (cpu.rules.get(rule_id, "") for cpu in self.cpus.values() if cpu.arch == facts.arch)
         return {Measurement(mark) for row in rows if (mark := row[column : column + 1].strip())}
 
+    def nearest(self, rule_id: str, facts: Facts) -> list[str]:
+        """The releases whose outcome stands for this one: itself if the rule was measured on it,
+        and else the closest on either side. Empty for a rule that was never measured."""
+        known = self._known(rule_id, facts)
+        if (column := self.column(facts.version)) is not None and column in known:
+            return [self.releases[column]]
+        point, is_early = parse_version(facts.version), is_prerelease(facts.version)
+        points = {column: parse_version(self.releases[column]) for column in known}
+        later = [n for n in known if points[n] > point or (is_early and points[n] == point)]
+        earlier = [n for n in known if points[n] < point]
+        return [self.releases[n] for n in (*earlier[-1:], *later[:1])]
+
+    def _known(self, rule_id: str, facts: Facts) -> list[int]:
+        """The columns with an outcome on the most similar CPU, or on one that never differed."""
+
+        def distance(cpu: CpuRecord) -> tuple[bool, int]:
+            vectors = _vector_features(cpu.features.split()) ^ _vector_features(facts.features)
+            return cpu.arch != facts.arch, len(vectors)
+
+        rows = (_outcomes(cpu.rules.get(rule_id, "")) for cpu in sorted(self.cpus.values(), key=distance))
+        own, *others = [row for row in rows if row] or [{}]
+        alike = [row for row in others if all(row[n] == own[n] for n in row.keys() & own.keys())]
+        return sorted(set(own).union(*alike))
+
+
+def _outcomes(marks: str) -> dict[int, bool]:
+    """By column, whether the fault is present."""
+    return {n: mark != Measurement.ABSENT.value for n, mark in enumerate(marks) if mark in "CU."}
+
+
+def _vector_features(features: Iterable[str]) -> frozenset[str]:
+    return frozenset(features) & {"avx2", "avx512f", "bf16", "sve", "sve2"}
+
 
 shipped_record = functools.cache(Record.read)
 

@@ -1,8 +1,11 @@
-"""Whether a rule's own bounds say that it applies."""
+"""Whether a rule's bounds say that it applies: to a release, or to those that stand for it."""
 
 from __future__ import annotations
 
-from safecast.table.measurements import release_before
+import os
+
+from safecast.table.load import SHIPPED
+from safecast.table.measurements import Measurement, release_before, shipped_record
 from safecast.table.model import Condition, Facts, Rule
 from safecast.table.ranges import is_prerelease, parse_version
 
@@ -13,8 +16,25 @@ def why_unaffected(rule: Rule, facts: Facts) -> str | None:
     # A nightly is named after the next release, and may have the faults of either neighbour.
     if is_prerelease(facts.version) and (last := release_before(rule.framework, facts.version)):
         releases.append(last)
-    misses = min((_misses(condition, facts, releases) for condition in rule.when), key=len)
+    misses = _fewest_misses(rule, facts, releases)
+    if misses and is_shipped(rule):  # where it was not measured, it is unknown and never absent
+        nearest = shipped_record(rule.framework).nearest(rule.id, facts)
+        misses = _fewest_misses(rule, facts, releases + nearest)
     return "; ".join(misses) or None
+
+
+def is_shipped(rule: Rule) -> bool:
+    return os.path.dirname(rule.source) == str(SHIPPED)
+
+
+def is_known_absent(rule: Rule, facts: Facts) -> bool:
+    """True only if a probe was seen to be right on this release and architecture."""
+    seen = shipped_record(rule.framework).measurements(rule.id, facts) if is_shipped(rule) else ()
+    return Measurement.ABSENT in seen and why_unaffected(rule, facts) is not None
+
+
+def _fewest_misses(rule: Rule, facts: Facts, releases: list[str]) -> list[str]:
+    return min((_misses(condition, facts, releases) for condition in rule.when), key=len)
 
 
 def _misses(condition: Condition, facts: Facts, releases: list[str]) -> list[str]:

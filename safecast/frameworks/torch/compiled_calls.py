@@ -55,14 +55,13 @@ def watch_calls(compilation: Compilation, compiled: Function, examples: Sequence
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples):
         run = functools.partial(watcher.train, compiled)
 
-    @functools.wraps(compiled, assigned=())
     def call(*inputs: Any) -> Any:
         if private.is_in_dual_level() and any(map(_has_tangent, inputs)):
             for rule in watcher.due("compiled_forward", tangents=True):
                 return compilation.cure(rule, inputs)
         return run(*inputs)
 
-    return call
+    return private.in_place_of(compiled, call)
 
 
 def _has_tangent(x: Any) -> bool:

@@ -22,9 +22,17 @@ def describe(host: Host, version: str) -> Facts:
     variable = _variable_that_was_on() if is_imported else _variable_on_in(os.environ)
     switch = variable or _setting_that_is_on()
     features = host.features | {FAST_MATH} if switch else host.features
+    if _is_capped_at_avx2():
+        features = frozenset(name for name in features if not name.startswith(("avx512", "amx")))
     details = {"bf16 fast math": f"on, by {switch}" if switch else "off"}
     flags = " ".join(f"{name}={os.environ[name]}" for name in _CODE_SWITCHES if name in os.environ)
     return Facts(version, host.arch, host.os, features, host.virtual, details, flags)
+
+
+def _is_capped_at_avx2() -> bool:
+    """ATen and Inductor follow the first variable, and oneDNN one of the others."""
+    of_library = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    return os.environ.get("ATEN_CPU_CAPABILITY") == "avx2" and of_library.upper() == "AVX2"
 
 
 def _variable_on_in(environment: Mapping[str, str]) -> str | None:

@@ -82,7 +82,11 @@ def _share(original: Function, node: Any, kernels: list[Any], depth: int) -> Any
         is_tiled = any(step != 1 for step in private.loop_steps(kernels, depth))
         return ([node], {"tiled": truth(is_tiled)}) if private.has_local_buffer() else None
 
-    return original(node, kernels, depth) and not _is_declined("local_buffer", describe)
+    if not original(node, kernels, depth):
+        return False
+    if is_declined := _is_declined("local_buffer", describe):
+        private.restore_local_buffers()
+    return not is_declined
 
 
 WRAPPERS: Mapping[str, Function] = {

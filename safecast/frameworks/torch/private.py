@@ -177,11 +177,19 @@ def is_restart(error: BaseException) -> bool:
 
 def is_called_by_dynamo() -> bool:
     has_id = torch._guards.CompileContext.current_compile_id() is not None
-    return has_id and not _inductor("virtualized").V.aot_compilation
+    return has_id and not is_ahead_of_time()
 
 
 def is_ahead_of_time() -> bool:
-    return bool(_inductor("virtualized").V.aot_compilation)
+    return _inductor("virtualized").V.aot_compilation is True  # in 2.6, unset is a true object
+
+
+def in_place_of(compiled: Function, stand_in: Function) -> Function:
+    """With what `aot_compile` asks of compiled code. `functools.wraps` would copy marks by which
+    Dynamo unwraps the stand-in again."""
+    if hasattr(compiled, "serialize"):
+        vars(stand_in)["serialize"] = compiled.serialize
+    return stand_in
 
 
 def cache_tag(tag: str) -> Any:
@@ -371,6 +379,13 @@ def generate_apart(scheduling: Any, fused: Any) -> None:
 
 def has_local_buffer() -> bool:
     return bool(getattr(_inductor("virtualized").V.local_buffer_context, "local_buffers", None))
+
+
+def restore_local_buffers() -> None:
+    """For when their loops are generated again without them. From 2.7 on, Inductor does this."""
+    state = _inductor("virtualized").V
+    if not hasattr(scope := state.local_buffer_context, "removed_buffers"):
+        state.graph.removed_buffers.difference_update(scope.global_buffers)
 
 
 def loop_steps(kernels: list[Any], depth: int) -> list[int]:

@@ -9,7 +9,7 @@ import os
 import platform
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -72,14 +72,23 @@ def _settings(probe: Probe) -> Iterator[None]:
         yield
 
 
-def _run_program(probe: Probe) -> str | None:
+def run_by_route(probe: Probe, route: Callable[[Any], Any]) -> str | None:
+    """As `run_probe`, with `route(function)` in place of what torch.compile makes of it."""
+    with _settings({**probe, "compiled": True}):
+        return _run_program(probe, route)
+
+
+def _run_program(probe: Probe, route: Callable[[Any], Any] | None = None) -> str | None:
     names: dict[str, Any] = {}
     calls = []
     for text in probe.get("inputs") or [""]:
         program.run(text, names)
         calls.append(dict(names))
     plain = program.trace(probe["program"], list(names)).forward
-    tested = _compiled(plain, probe) if probe.get("compiled", True) else plain
+    if route:
+        tested = route(plain)
+    else:
+        tested = _compiled(plain, probe) if probe.get("compiled", True) else plain
     if "autocast" in probe:
         casting = torch.autocast("cpu", getattr(torch, probe["autocast"]))
         plain, tested = casting(plain), casting(tested)

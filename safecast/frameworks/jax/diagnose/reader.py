@@ -19,7 +19,7 @@ from safecast.frameworks.jax.diagnose.program import CONSTRAINT, Block, Op, Valu
 from safecast.frameworks.jax.diagnose.sharding import Split, parse_mesh, parse_splits
 from safecast.frameworks.jax.ir.dtypes import type_of
 from safecast.frameworks.jax.ir.graph import CALLEE_ATTRS, is_annotation
-from safecast.frameworks.jax.ir.ops import attribute, body_ops
+from safecast.frameworks.jax.ir.ops import attribute, body_ops, frames_of
 from safecast.guard.source import user_line
 
 MAX_OPS = 200_000
@@ -136,8 +136,7 @@ class _Reader:
     def _line(self, op: Any, outer_line: str | None) -> str | None:
         location = str(op.location)
         if location not in self._lines:
-            frames = re.findall(r'"([^"]+)":(\d+):\d+', location)
-            self._lines[location] = user_line((f, int(n)) for f, n in frames if _is_users(f))
+            self._lines[location] = user_line(x for x in frames_of(op) if _is_users(x[0]))
         return self._lines[location] or outer_line
 
 

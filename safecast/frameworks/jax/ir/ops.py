@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import urllib.parse
 from collections.abc import Sequence
 from typing import Any
 
@@ -100,9 +102,19 @@ def all_ops(root: Any) -> list[Any]:
     return ops
 
 
-def source_line(op: Any) -> str | None:
+def frames_of(op: Any) -> list[tuple[str, int]]:
+    """(file, line), innermost first. MLIR prints a byte outside ASCII as a backslash and hex."""
+
+    def unescaped(text: str) -> str:
+        quoted = re.sub(r"\\([0-9A-F]{2}|\\)", r"%\1", text.replace("%", "%25"))
+        return os.fsdecode(urllib.parse.unquote_to_bytes(quoted.replace("%\\", "\\")))
+
     frames = re.findall(r'"([^"]+)":(\d+):\d+', str(op.location))
-    return user_line((file, int(line)) for file, line in frames)
+    return [(unescaped(file), int(line)) for file, line in frames]
+
+
+def source_line(op: Any) -> str | None:
+    return user_line(frames_of(op))
 
 
 def clone(module: Any) -> Any:

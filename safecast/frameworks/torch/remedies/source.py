@@ -99,11 +99,10 @@ def while_overlap_holds(compilation: Compilation, compiled: Any, examples: Seque
 
     traced, plain = placement(examples), compilation.module.forward
 
-    @functools.wraps(compiled, assigned=())
     def call(*inputs: Any) -> Any:
         return (compiled if placement(inputs) == traced else plain)(*inputs)
 
-    return call
+    return private.in_place_of(compiled, call)
 
 
 def set_options(
