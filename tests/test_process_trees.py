@@ -178,3 +178,24 @@ def test_the_pytest_plugin_does_nothing_until_asked(python, write):
     done = python(*PLUGIN, write("test_it.py", TESTS), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert "1 failed" in done.stdout
     assert "safecast:" not in done.stdout
+
+
+def test_a_child_may_import_in_two_threads_at_once(python, write):
+    write("tvm.py", "")  # it stands for a framework, whose own import would only add time
+    child = write(
+        "child.py",
+        """
+        import faulthandler, sys, threading
+        faulthandler.dump_traceback_later(60, exit=True)
+        thread = threading.Thread(target=__import__, args=["asyncio"])
+        thread.start()
+        import tvm
+        thread.join()
+        print(sys.modules["safecast.guard.state"].is_installed())
+        """,
+    )
+    parent = (
+        "import safecast, subprocess, sys; safecast.install();"
+        f"[subprocess.run([sys.executable, {str(child)!r}], check=True) for _ in range(5)]"
+    )
+    assert python("-c", parent).stdout == "True\n" * 5

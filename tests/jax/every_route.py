@@ -56,6 +56,9 @@ ROUTES = {
     "export": exported,
 }
 
+# jax.export takes these ops apart before any rule can see them, as the guide says.
+TAKEN_APART = ("e8m0-next-after-direction", "fnuz-next-after-zero", "sub-byte-top-k")
+
 
 def is_right(own, route):
     inputs, wanted = probe._arrays(own)
@@ -76,4 +79,5 @@ if __name__ == "__main__":
     active = {status.id for status in safecast.status() if status.state == "active"}
     probes = {rule.id: rule.probes[0] for rule in TABLE.of("jax") if rule.id in active}
     pairs = [(x, name) for x in probes if "devices" not in probes[x] for name in ROUTES]
+    pairs = [(x, name) for x, name in pairs if name != "export" or x not in TAKEN_APART]
     print(len(pairs) > 100, [(x, name) for x, name in pairs if not is_right(probes[x], ROUTES[name])])

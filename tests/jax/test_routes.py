@@ -3,6 +3,7 @@
 import inspect
 import logging
 import types
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -283,3 +284,21 @@ print(xla_flag("xla_cpu_max_isa"))
 """
     flags = write("flags.txt", "--xla_cpu_enable_fast_min_max=false\n--xla_cpu_max_isa=AVX\n")
     assert python("-c", code, XLA_FLAGS=str(flags)).stdout == "AVX\n"
+
+
+def test_every_rule_holds_within_every_construct(python):
+    done = python(Path(__file__).with_name("every_route.py"))
+    assert (done.returncode, done.stdout) == (0, "True []\n"), done.stderr[-2000:]
+
+
+def test_a_folder_outside_ascii_keeps_its_name_and_its_allowed_lines(python, write):
+    text = """
+        import jax, safecast
+        safecast.install(mode="raise")
+        print(jax.jit(lambda x: abs(x) >= 0)(float("nan")))  # safecast: allow
+        jax.jit(lambda x: x * x >= 0)(1.0)
+        """
+    script = write('josé 100%41 "a"\\b/model.py', text)
+    done = python(script)
+    assert done.stdout == "False\n"
+    assert f"{script}:5: known compiler fault" in done.stderr

@@ -148,3 +148,42 @@ def test_only_the_named_kernels_are_replaced_and_uninstall_restores_them(python)
     done = python("-c", code)
     ops = ["aten::fmod", "aten::fmod_", "aten::remainder", "aten::remainder_"]
     assert done.stdout.strip() == f"{ops} True", done.stderr
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, -1])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((2_000_003,), None), ((1000, 2001), None), ((1_000_001, 2), 0)]
+)
+def test_a_long_norm_is_right(shape, dim, order):
+    x = torch.full(shape, 0.3)
+    safecast.install()
+    for norm in (torch.linalg.vector_norm, torch.ops.aten.norm):
+        got = norm(x, order, [] if dim is None else [dim], True)
+        length = x.numel() // got.numel()
+        assert got.dim() == x.dim()
+        torch.testing.assert_close(got, torch.full_like(got, 0.3 * length ** (1 / order)), rtol=1e-4, atol=0)
+
+
+def test_a_batch_of_large_systems_is_solved_on_several_threads(python):
+    code = """
+import numpy as np, safecast, torch
+safecast.install()
+torch.set_num_threads(2)
+a = torch.randn(2, 2, 200, 200, dtype=torch.float64) / 40 + torch.eye(200)
+for name, more in (("solve", [a]), ("inv", []), ("det", [])):
+    got, right = (getattr(home.linalg, name)(a, *more) for home in (torch, np))
+    print(np.allclose(got, right))
+"""
+    assert python("-c", code).stdout == "True\n" * 3
+
+
+@pytest.mark.parametrize("kind", ["src_mask", "src_key_padding_mask"])
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_encoders_fast_path_adds_a_float_mask(kind, norm_first, fired):
+    layer = torch.nn.TransformerEncoderLayer(12, 4, 20, 0.0, batch_first=True, norm_first=norm_first)
+    x, bias = integers(7, 7, 12) / 4, integers(7, 7, seed=1) / 4
+    safecast.install()
+    with torch.no_grad():
+        layer.eval()(x, **{kind: torch.where(bias > 0.8, -math.inf, 0.0)})
+        assert fired() == set()
+        torch.testing.assert_close(layer(x, **{kind: bias}), layer.train()(x, **{kind: bias}))

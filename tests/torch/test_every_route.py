@@ -7,14 +7,17 @@ import concurrent.futures
 import functools
 import re
 import tempfile
+import warnings
 
 import pytest
 
 import safecast
+from safecast.guard.state import firings
 from tools.matrix import TABLE
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
-from torch._inductor.compile_fx import compile_fx as bound_before_install  # noqa: E402
+with warnings.catch_warnings(action="ignore"):  # torch warns of its own code
+    from torch._inductor.compile_fx import compile_fx as bound_before_install
 from torch.testing._internal.two_tensor import TwoTensor  # noqa: E402
 from torch.utils._pytree import tree_map_only  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
@@ -89,8 +92,11 @@ def in_a_checkpoint(function, compile):
 
 
 def in_a_branch(function, compile):
+    def body(*inputs):  # it may neither change nor return its inputs
+        return on_tensors(torch.clone, function(*on_tensors(torch.clone, inputs)))
+
     def branch(is_set, *inputs):
-        return torch.cond(is_set, function, function, inputs)
+        return torch.cond(is_set, body, body, inputs)
 
     return functools.partial(compile(branch), torch.tensor(True))
 
@@ -99,7 +105,8 @@ def saved_ahead(function, compile):
     def call(*inputs):
         if compile is uncompiled:
             return function(*inputs)
-        outer = torch.compile(lambda *given: function(*given), fullgraph=True)
+        code = function.__func__  # the module that it is bound to cannot be saved
+        outer = torch.compile(lambda *given: code(None, *given), fullgraph=True)
         return outer.aot_compile((tuple(copies(inputs)), {}))(*inputs)
 
     return call
@@ -146,6 +153,8 @@ SLOW_ROUTES = {
     "package": as_a_package,
 }
 
+UNCOMPILED = {("dynamic", "keep-whole")}  # softshrink's gradient has no meta function for symbols
+
 
 def outcome(probe, route, compile):
     if probe.get("dynamic"):
@@ -172,17 +181,25 @@ def test_the_remedy_holds_on_the_route(name, remedy):
     if rule is None:
         pytest.skip("this release has no fault with that remedy")
     probe = rule.probes[0]
-    if "holds" not in probe and (problem := outcome(probe, route, uncompiled)):
+    if problem := outcome(probe, route, uncompiled):
         pytest.skip(f"the route changes the program even uncompiled: {problem[:80]}")
+    before = firings()
     try:
         problem = outcome(probe, route, torch.compile)
     except safecast.KnownFaultError as refusal:
         assert re.match(r".+:\d+: known compiler fault", str(refusal))
         return
-    if is_error(problem) and "safecast" not in problem.lower():
+    if (name, remedy) in UNCOMPILED and "runs uncompiled" in (problem or ""):
+        pytest.skip("the guard runs this graph uncompiled, and says so")
+    has_fired = firings() != before
+    if is_error(problem) and not (has_fired and "corrupts_memory" in probe):
         safecast.uninstall()
-        if not probe.get("corrupts_memory") and is_same(problem, outcome(probe, route, torch.compile)):
-            pytest.skip(f"torch cannot run it this way: {problem[:80]}")
+        symptom = outcome(probe, with_options(), torch.compile)
+        bare = outcome(probe, route, torch.compile)
+        # Where torch fails, the guard runs the graph uncompiled, and its warning is the error here.
+        is_alike = is_same(problem, bare) or ("runs uncompiled" in problem and is_error(bare))
+        if is_alike and not is_same(bare or "", symptom):
+            pytest.skip(f"torch cannot run {rule.id} this way: {problem[:80]}")
     assert problem is None
 
 

@@ -18,6 +18,7 @@ pytestmark = [
 ROWS = "x = distinct(6, 20); rows = tensor([0, 4]); new = integers(2, 20)"
 HEADS = "; ".join(f"{name} = integers(4, 4, 4, 8, seed={n})" for n, name in enumerate("qkv"))
 ATTEND = "({} @ {} / 4.0).softmax(-1) @ v.transpose(1, 2)"
+HALVES = "x = distinct(8, 8) * 1.01 + 1000"
 KINDS = {
     "shift of columns": ("x = distinct(6, 40).long()", "x[:, 1:] = x[:, :-1].clone(); x"),
     "shift of a temporary": (ROWS, "y = x * 2; y[1:] = y[:-1].clone(); y"),
@@ -60,6 +61,21 @@ KINDS = {
     "padded mask": (ROWS, "pad(logical_or(x < 9, x > 50).logical_not(), (1, 1, 1, 1))"),
     "reflected roll": ("x = distinct(8, 3, 17)", "pad(x.roll(1, 2) * 2, [1, 1, 1, 0], 'reflect')"),
     "powers of three": ("x = distinct(4, 6, 5).int().transpose(0, 1) % 5", "(3 ** x).flatten()"),
+    "error of a rounding": (HALVES, "(x - x.half().float().t().t()).sum(0)"),
+    "overflow of a half": ("x = repeated(1e5, 1.0)", "x.half().isinf(), x.half().abs() + x"),
+    "underflow of a half": ("x = repeated(1e-9, 1.0)", "x.half() == 0"),
+    "floor of halves": (HALVES, "(x.bfloat16() / 7).clamp(0, 999).floor(), (x.half() * 0.3).long()"),
+    "sum of halves tested": (HALVES, "y = x.bfloat16(); (y * 0.3 - y.flip(0) * 0.3).sign()"),
+    "small erf": ("x = repeated(1e-8, -1e-8)", "erf(x).sign(), erf(x.t() * 2).amax() > 0"),
+    "weeks": ("x = arange(64.0) * 7", "(x / 7).ceil(), (x / 7).long(), x - x / 7 * 7"),
+    "floor division of specials": (
+        "x = repeated(-1.0, 1.0, inf, 0.0, 21.0); y = repeated(inf, 0.1, 2.0, -3.0, 7.0)",
+        "x // y, x.double() // 0.1, x // 0.0",
+    ),
+    "cumsum of a scalar fill": (ROWS, "x + full((), 3).cumsum(-1) + zeros(()).cumsum(0)"),
+    "windows of a transpose": (ROWS, "w = x.t().unfold(0, 2, 5); w.mul_(3); w[0] = 1; w * 2"),
+    "expanded row, read again": (ROWS, "e = x[:1].expand(3, 20); e[1, 2:].add_(1e9); e * 1, x"),
+    "overlapping windows": (ROWS, "x.unfold(1, 3, 2)[:, :, 0].zero_(); x"),
     "overlap that moves": (
         ["x = distinct(8); y = x[:4]", "y = x[4:]", "y = distinct(4)"],
         "y.mul_(2); x + 1",
@@ -91,6 +107,9 @@ HEALTHY = {
     "expanded mask": (ROWS, "(x[:1].expand(6, 20) + x).add_(1)"),
     "shuffle": ("x = distinct(2, 6, 4)", "channel_shuffle(x, 2)"),
     "whole scale": ("x = distinct(1, 2, 3, 3)", "interpolate(x, scale_factor=2.0)"),
+    "argmax of a plain tensor": (ROWS, "(x * 2).argmax()"),
+    "GELU by erf": (ROWS, "x * (1 + erf(x / 40))"),
+    "layer in bfloat16": (ROWS, "relu(linear(x.bfloat16() / 64, new.bfloat16()) + 1)"),
     "index arithmetic": (ROWS, "x.argmax(1) % 3 // 2"),
 }
 
@@ -110,6 +129,23 @@ def test_no_rule_fires_on_a_healthy_program(name, fired):
     safecast.install()
     assert run_probe(probe_of(*HEALTHY[name])) is None
     assert fired() == set()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "y = x * 2; y.unfold(1, 2, 3).mul_(y[:, :7, None].clone()); y",
+        "y = x[:1] * 2; y.expand(3, 20)[1] = x[2]; y * y",
+        "y = x * 2; _foreach_addcmul_([y[:2], y[2:4]], [new, new], [new, x[4:]], [2, 3]); y",
+        "y = x * 2; _foreach_maximum_([y[:2]], [new]); _foreach_neg_([y[3]]); y",
+    ],
+)
+def test_a_write_through_a_view_is_right_and_compiled(program):
+    safecast.install()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    assert run_probe({**probe_of(ROWS, program), "gradient": True}) is None
+    assert counters["aot_autograd"]["total"] == 1
 
 
 @pytest.mark.parametrize("budget", [0.0, 0.3])

@@ -215,6 +215,110 @@ def test_bug_in_a_remedy_warns_and_lets_the_program_run(write):
         assert torch.compile(lambda x: x.t() + 1)(torch.eye(2)).tolist() == [[2, 1], [1, 2]]
 
 
+def test_code_that_the_guard_failed_on_is_not_cached(hits, monkeypatch):
+    def run():
+        return torch.compile(tenths)(ones()).tolist()
+
+    safecast.install()
+    with monkeypatch.context() as patch, pytest.warns(safecast.SafecastWarning, match="NOT guard"):
+        patch.setattr("safecast.frameworks.torch.aten_graph.AtenGraph.attribute", None)
+        assert hits(run) == (WRONG, [0, 0])
+    assert hits(run) == (RIGHT, [0, 0])
+
+
+def test_a_graph_whose_cure_fails_runs_uncompiled(monkeypatch):
+    safecast.install()
+    monkeypatch.setattr("safecast.frameworks.torch.remedies.graph.formula_for", None)
+    with (
+        torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex),
+        pytest.warns(safecast.SafecastWarning, match="runs uncompiled"),
+    ):
+        assert torch.compile(tenths)(ones()).tolist() == RIGHT
+
+
+def test_a_checkpoint_in_a_graph_that_runs_uncompiled_draws_once():
+    def model(x, state):
+        y = torch.utils.checkpoint.checkpoint(torch.dropout, x, 0.5, True, use_reentrant=False)
+        return y, state.detach().add_(x)
+
+    safecast.install()
+    x = torch.ones(64, requires_grad=True)
+    y, _ = torch.compile(model)(x, torch.ones(64))
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def test_the_precompile_cache_never_mixes_guarded_and_unguarded_code(python, write):
+    script = write(
+        "tenths.py",
+        """
+        import sys, safecast, torch
+        torch.compiler.config.cache_key_tag = sys.argv[1]
+        def tenths(x):
+            return x // 0.1
+        def run():
+            torch.compiler.reset()
+            print(torch.compile(tenths)(torch.ones(16))[0].item())
+            torch.compiler.save_cache_artifacts()
+        run()
+        loaded = torch.compile(tenths)
+        safecast.install()
+        print(loaded(torch.ones(16))[0].item())
+        run()
+        safecast.uninstall()
+        run()
+        """,
+    )
+    done = python(script, uuid.uuid4().hex, TORCH_CACHING_PRECOMPILE="1")
+    assert done.stdout.split() == ["10.0", "9.0", "9.0", "10.0"], done.stderr
+
+
+def test_the_body_of_a_flex_attention_is_cured_and_stays_fused():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def bias(score, batch, head, i, j):
+        return torch.sinh(score / 8) - (i - j).abs() // 0.1 / 8 + (i - j) % 4.0
+
+    safecast.install()
+    q = torch.linspace(-1, 1, 256).view(1, 1, 16, 16)
+    i, j = torch.arange(16)[:, None], torch.arange(16)
+    with torch.no_grad():
+        got = torch.compile(flex_attention)(q, q, q, score_mod=bias)
+    torch.testing.assert_close(got, bias(q @ q.mT / 4, 0, 0, i, j).softmax(-1) @ q)
+
+
+def test_a_c_wrapper_gets_the_cure_of_a_kernel():
+    def attend(q):
+        return torch.nn.functional.scaled_dot_product_attention(q, q, q, scale=-1.0, is_causal=True)
+
+    safecast.install()
+    q = torch.linspace(-1, 1, 96).view(1, 2, 6, 8)
+    right = (torch.full((6, 6), -torch.inf).triu(1) - q @ q.mT).softmax(-1) @ q
+    torch.testing.assert_close(torch.compile(attend, options={"cpp_wrapper": True})(q), right)
+
+
+def test_a_regions_memory_budget_counts():
+    region = getattr(torch.autograd.graph, "region_activation_memory_budget", None)
+    if region is None or torch.__version__ < "2.16":
+        pytest.skip("this release compiles no region with a budget of its own")
+
+    def drop(x):
+        with region(0.0):
+            return torch.nn.functional.dropout(x, 0.5)
+
+    safecast.install()
+    x = torch.ones(64, requires_grad=True)
+    y = torch.compile(drop)(x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def test_each_op_is_judged_by_its_own_device(fired):
+    safecast.install()
+    assert torch.compile(lambda x: tenths(x.to("meta")))(ones()).shape == (16,)
+    assert fired() == set()
+    mixed = torch.compile(lambda x, other: (tenths(x), other.t()))
+    assert mixed(ones(), torch.ones(2, 2, device="meta"))[0].tolist() == RIGHT
+
+
 def test_users_rule_can_set_inductors_options(write):
     rules = write(
         "rules.toml",

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from safecast.frameworks import Guard, Where
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.fx_view import FxView, graph_modules, is_on_cpu, line_of
+from safecast.frameworks.torch.fx_view import FxView, graph_modules, is_on_cpu, line_of, node_name
 from safecast.frameworks.torch.mishaps import warn_unguarded
 from safecast.frameworks.torch.stages import EAGER_STAGES, Stages, remedy_of
 from safecast.frameworks.torch.twins import Twin
@@ -108,6 +109,20 @@ class Compilation:
 
     def cure(self, rule: Rule, *subject: Any) -> Any:
         return remedy_of(rule)(self, *subject, **rule.remedy.arguments)
+
+    @functools.cached_property
+    def run_uncompiled(self) -> Callable[..., Any]:
+        """Dynamo's graph, op by op. Its mark of a checkpoint is meant for tracing, and if run would
+        draw other random numbers in the backward pass. So the real one takes its place."""
+        for part in graph_modules(self.module):
+            marks = [x for x in part.graph.nodes if node_name(x) == "tag_activation_checkpoint"]
+            for node in marks:
+                private.retarget(node, checkpoint)
+                node.kwargs = {**node.kwargs, "use_reentrant": False}
+            if marks:
+                part.recompile()
+        forward: Callable[..., Any] = self.module.forward
+        return forward
 
     def twin(self, op: Any, arguments: Any, options: Any, *, to_kernel: bool) -> Any:
         twin = Twin.of(op, arguments, options, to_kernel=to_kernel)

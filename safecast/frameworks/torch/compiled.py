@@ -103,7 +103,7 @@ def _compile_guarded(compilation: Compilation, original: Function, call: Any) ->
 
 def _uncompiled(compilation: Compilation) -> Function:
     def run(*inputs: Any) -> Any:
-        return compilation.module.forward(*inputs)
+        return compilation.run_uncompiled(*inputs)
 
     def serialize() -> None:
         compilation.refuse("The graph runs uncompiled, so there is no code to save.")

@@ -255,17 +255,15 @@ def is_erased(node: Any) -> bool:
     return bool(node._erased)
 
 
-def dense_part(value: Any) -> Any:
-    """The plain tensor within the wrappers of vmap and grad, and within subclasses."""
-    subclasses = importlib.import_module("torch.utils._python_dispatch")
-    while torch.is_tensor(value):
-        if torch._C._functorch.is_functorch_wrapped_tensor(value):
-            value = torch._C._functorch.get_unwrapped(value)
-        elif subclasses.is_traceable_wrapper_subclass(value):
-            value = getattr(value, value.__tensor_flatten__()[0][0])
-        else:
-            break
-    return value
+def layers_of(value: Any) -> list[Any]:
+    """A tensor, and each that lies within it: in the wrappers of vmap and grad, or a subclass."""
+    subclasses, layers = importlib.import_module("torch.utils._python_dispatch"), [value]
+    for x in filter(torch.is_tensor, layers):
+        if torch._C._functorch.is_functorch_wrapped_tensor(x):
+            layers.append(torch._C._functorch.get_unwrapped(x))
+        elif subclasses.is_traceable_wrapper_subclass(x):
+            layers.append(getattr(x, x.__tensor_flatten__()[0][0]))
+    return layers
 
 
 def usual_memory_format(tensor: Any) -> Any:
@@ -478,7 +476,7 @@ def inductor_decomposition(op: Any) -> Function | None:
 
 
 def inductor_option(name: str, options: Mapping[str, Any]) -> Any:
-    return options.get(name, getattr(_inductor("config"), name))
+    return options.get(name, getattr(_inductor("config"), name, None))
 
 
 def known_options(options: Mapping[str, Any]) -> dict[str, Any]:

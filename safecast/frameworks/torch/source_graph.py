@@ -34,7 +34,7 @@ def written_by(node: Any) -> list[Any]:
 
 def storage_of(node: Any) -> Any:
     value = example(node)
-    value = private.dense_part(value[0] if isinstance(value, (list, tuple)) and value else value)
+    value = private.layers_of(value[0] if isinstance(value, (list, tuple)) and value else value)[-1]
     has_one = private.has_fake([value]) and value.layout == torch.strided
     return value.untyped_storage() if has_one else None
 
@@ -62,9 +62,9 @@ class SourceGraph(FxView):
         if name == "shares_writes":
             return truth(self._shares_writes(op))
         if name == "needs_gradient":
-            return truth(getattr(example(op), "requires_grad", False))
+            return truth(_needs_gradient(example(op)))
         if name == "writes_tracked_view":
-            return truth(_writes_tracked_view(op))
+            return truth(self._writes_tracked_view(op))
         if name == "covers_operand":
             return _covers_operand(op)
         if name == "training":
@@ -90,6 +90,16 @@ class SourceGraph(FxView):
         views = _views_of(op)
         return [(writer, target) for writer, target in self._writes if target in views]
 
+    def _writes_tracked_view(self, op: Any) -> bool:
+        """An optimiser's parameters are not tracked: it writes to them with autograd off. The body
+        of a checkpoint is traced that way too, so any view of a computed tensor counts."""
+        inputs = list(map(storage_of, self.graph.find_nodes(op="placeholder")))
+        return any(
+            private.base_of(x) is not None and (x.grad_fn or storage_of(target) not in inputs)
+            for target in written_by(op)
+            for x in filter(torch.is_tensor, private.layers_of(example(target)))
+        )
+
     def _returns_input(self, op: Any) -> bool:
         """True if the result shares an input's memory, and it or a view of it leaves the graph."""
         inputs = map(storage_of, self.graph.find_nodes(op="placeholder"))
@@ -110,6 +120,10 @@ class SourceGraph(FxView):
         return any(n.op == "placeholder" or any(user > op for user in n.users) for n in holders)
 
 
+def _needs_gradient(value: Any) -> bool:
+    return any(getattr(x, "requires_grad", False) for x in private.layers_of(value))
+
+
 def _views_of(op: Any) -> list[Any]:
     storage, views = storage_of(op), [op]
     for view in views:
@@ -124,13 +138,7 @@ def _leaves_autocast(op: Any, dtype: Any) -> bool:
         end = max(op.users, default=None)
         nodes = [node for node in op.graph.nodes if op < node and (end is None or node < end)]
     values = filter(torch.is_tensor, flattened(example(nodes)))
-    return any(x.requires_grad and x.dtype != dtype for x in values)
-
-
-def _writes_tracked_view(op: Any) -> bool:
-    """An optimiser's parameters are not tracked: it writes to them with autograd off."""
-    targets = filter(torch.is_tensor, example(written_by(op)))
-    return any(x._base is not None and x.grad_fn is not None for x in targets)
+    return any(_needs_gradient(x) and x.dtype != dtype for x in values)
 
 
 def _covers_operand(op: Any) -> Attribute:

@@ -102,8 +102,7 @@ def _passes_then_reveal(original: Function, module: Any, *arguments: Any, **opti
 def _choose_saved(original: Function, graph: Any, nodes: Any, *rest: Any, **options: Any) -> Any:
     saved = original(graph, nodes, *rest, **options)
     if (compilation := CURRENT.get()) and compilation.saves_random:
-        drawn = filter(nodes.is_required_fw, random_values(graph))
-        return list(dict.fromkeys([*saved, *drawn]))
+        return list(dict.fromkeys([*saved, *random_values(graph, nodes.is_required_fw)]))
     return saved
 
 

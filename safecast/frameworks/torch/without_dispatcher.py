@@ -38,7 +38,10 @@ def cure_kernel_calls(compilation: Compilation, module: Any) -> None:
     assert compilation.kernels is not None
     named = compilation.kernels.ops("kernels")
     for node in list(module.graph.nodes):
-        if node.target in KERNELS and op_name(KERNELS[node.target]) in named:
+        name = op_name(KERNELS[node.target]) if node.target in KERNELS else ""
+        if name.startswith("_foreach_"):
+            raise NotImplementedError(f"a C++ wrapper crashes when it calls {name}")
+        if name in named:
             _replace_by_formula(node)
     rules: dict[Any, list[Rule]] = {}
     for node, rule in compilation.find_in("kernels", functools.partial(AtenGraph, module.graph)):

@@ -21,7 +21,7 @@ _ADVICE = (
 
 def call_uncompiled(compilation: Compilation, inputs: Sequence[Any]) -> Any:
     """Dynamo's graph runs op by op, for this call."""
-    return compilation.module.forward(*inputs)
+    return compilation.run_uncompiled(*inputs)
 
 
 def reject_backward(
@@ -68,7 +68,7 @@ def _replayed(
     versions = list(map(private.version_of, floats))
     is_on, dtype = call.watcher.autocast
     with torch.autocast("cpu", dtype, enabled=is_on), _WithoutDraws():
-        outputs = compilation.module.forward(*copies)
+        outputs = compilation.run_uncompiled(*copies)
     if list(map(private.version_of, floats)) != versions:
         raise _CannotReplay("the graph changes its inputs")
     roots, seeds = [], []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -143,14 +143,14 @@ def save_random(compilation: Compilation, node: Any) -> None:
     compilation.saves_random = True
 
 
-def random_values(graph: Any) -> list[Any]:
+def random_values(graph: Any, is_forward: Callable[[Any], bool]) -> list[Any]:
     """Those of a checkpoint are left out: it draws them again from the same state."""
     seeded = torch.Tag.nondeterministic_seeded
     draws = [node for node in graph.nodes if seeded in getattr(node.target, "tags", ())]
     return [
         value
         for draw in draws
-        if "RECOMPUTE" not in str(draw.meta.get("recompute"))
+        if is_forward(draw) and "RECOMPUTE" not in str(draw.meta.get("recompute"))
         for value in ([draw] if torch.is_tensor(example(draw)) else draw.users)
         if torch.is_tensor(example(value))
     ]

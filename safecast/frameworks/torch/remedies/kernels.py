@@ -26,7 +26,10 @@ def contiguous_rows(kernel: Kernel, arguments: Arguments) -> Any:
     def packed(tensor: Any) -> Any:
         return tensor.contiguous() if tensor.dim() == 4 and tensor.stride(-1) != 1 else tensor
 
-    return kernel(_mapped(arguments, packed))
+    result, *others = kernel(_mapped(arguments, packed))
+    if "grad_out" not in arguments:  # compiled code asserts that it has the query's strides
+        result = torch.ops.aten.copy(torch.empty_like(arguments["query"]), result)
+    return result, *others
 
 
 def scalar_loop(kernel: Kernel, arguments: Arguments) -> Any:

@@ -74,6 +74,9 @@ def differentiate_without_autocast(compilation: Compilation, node: Any, rule: Ru
         finally:
             undo()
 
+    # The lite mode traces both passes once more, under the caller's autocast.
+    if private.inductor_option("selective_decompose", compilation.users_options):
+        leave_uncompiled(compilation, node, rule)
     compilation.settings.append(setting)
 
 
@@ -86,8 +89,10 @@ def check_overlap(compilation: Compilation, node: Any, rule: Rule) -> None:
     """The code holds only for inputs that overlap as these do. Other calls run op by op."""
     trace_anew(compilation, node, rule)
     inputs = compilation.module.graph.find_nodes(op="placeholder")
-    if node in inputs:  # else it is within a branch or a checkpoint
+    if node in inputs:
         compilation.overlapping.append(inputs.index(node))
+    else:  # within a branch or a checkpoint, where no call can be tested
+        leave_uncompiled(compilation, node, rule)
 
 
 def while_overlap_holds(compilation: Compilation, compiled: Any, examples: Sequence[Any]) -> Any:
@@ -97,7 +102,7 @@ def while_overlap_holds(compilation: Compilation, compiled: Any, examples: Seque
         pairs = zip(storages, tensors, strict=True)
         return [(storages.index(storage), x.storage_offset()) for storage, x in pairs]
 
-    traced, plain = placement(examples), compilation.module.forward
+    traced, plain = placement(examples), compilation.run_uncompiled
 
     def call(*inputs: Any) -> Any:
         return (compiled if placement(inputs) == traced else plain)(*inputs)

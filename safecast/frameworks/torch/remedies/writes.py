@@ -22,8 +22,12 @@ def unroll_foreach(compilation: Compilation, node: Any, rule: Rule) -> None:
     name = node_name(node).removeprefix("_foreach_")
     has_factors = name in ("addcdiv_", "addcmul_") and len(node.args) > 3
     lists = node.args[:3] if has_factors else node.args
-    if node.users or not node.args or (has_factors and torch.is_tensor(example(node.args[3]))):
+    is_unpacked = all(node_name(user) == "getitem" for user in node.users)
+    if not (is_unpacked and node.args) or (has_factors and torch.is_tensor(example(node.args[3]))):
         return leave_uncompiled(compilation, node, rule)
+    for user in list(node.users):
+        user.replace_all_uses_with(node.args[0][user.args[1]])
+        node.graph.erase_node(user)
 
     def item(value: Any, n: int) -> Any:
         return value[n] if isinstance(value, (list, tuple)) else value
