@@ -12,6 +12,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+from safecast import host
 from safecast.frameworks import all_frameworks
 from safecast.guard.decide import load_table
 from safecast.guard.settings import Settings
@@ -60,8 +61,10 @@ def main(ids: list[str], holds_contract: bool) -> None:
                 print(problem, file=sys.stderr)
             for problem in breaches(prober, rules[name], probed) if holds_contract else ():
                 print(f"{name}: {problem}", file=sys.stderr)
-        facts = prober.facts(rules[ids[0]].framework)  # with the features that a cap leaves
-    print(json.dumps({"arch": facts.arch, "features": sorted(facts.features), "marks": marks}))
+        is_capped = "avx512f" not in prober.facts(rules[ids[0]].framework).features
+    machine = host.detect()
+    features = sorted(x for x in machine.features if not (is_capped and x.startswith("avx512")))
+    print(json.dumps({"arch": machine.arch, "features": features, "marks": marks}))
 
 
 if __name__ == "__main__":
