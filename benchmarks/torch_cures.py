@@ -87,6 +87,11 @@ PROGRAMS: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {
     "eager norm": (torch.linalg.vector_norm, (GRID,)),
     "eager solve": (torch.linalg.inv, (torch.randn(8, 256, 256) + 99 * torch.eye(256),)),
 }
+FLOORS: dict[str, Callable[..., Any]] = {
+    "x // 0.1": lambda x: (x.double() / 0.1).floor().float(),
+    "x // y in a layer": lambda x, y: layer((x.double() / y.double()).floor().float()),
+}
+"""The least that a right result takes, unguarded."""
 
 
 def caller(name: str, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Callable[[], Any]:
@@ -132,6 +137,7 @@ def main(words: list[str]) -> None:
         guarded()
         fired = ", ".join(status.id for status in safecast.status() if status.fired)
         safecast.uninstall()
+        floor = caller(name, FLOORS[name], program[1]) if name in FLOORS else None
         repeats, rounds = max(1, int(0.005 / seconds(bare, 3))), []
         deadline = time.perf_counter() + SECONDS
         while time.perf_counter() < deadline or len(rounds) < 9:
@@ -144,6 +150,9 @@ def main(words: list[str]) -> None:
                 rounds.append((seconds(guarded, repeats), before))
         ratio = statistics.median(after / before for after, before in rounds)
         before = statistics.median(before for _, before in rounds) * 1e6
+        if floor:
+            least = (seconds(floor, repeats) / seconds(bare, repeats) for _ in rounds)
+            fired += f"; floor {statistics.median(least):.2f}x"
         print(f"{name:26} {ratio:5.2f}x of {before:6.0f} µs  {fired or 'no rule'}", flush=True)
 
 

@@ -7,7 +7,6 @@ import threading
 
 from safecast.guard import children, state
 
-
 _starting = threading.RLock()
 _has_started = False
 

@@ -39,7 +39,7 @@ class _Watcher:
         if name not in self._frameworks:
             return None
         finders = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
+        spec: Any = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader)
         return spec

@@ -109,7 +109,9 @@ def _print(report: dict[str, Any]) -> None:
             parts = [f"{found['package']} {found['version']}"]
             parts += [f"{key}: {value}" for key, value in found["details"].items()]
             if found["needs_check"]:
-                parts.append("UNMEASURED release: it follows the nearest ones; run `safecast check`")
+                parts.append(
+                    "UNMEASURED release: it follows the nearest ones; run `safecast check`"
+                )
             if found["rules_checked"]:
                 parts.append(f"{found['rules_checked']} rules checked on this host")
             summary.append((name, ", ".join(parts)))

@@ -96,7 +96,10 @@ class Record:
             vectors = _vector_features(cpu.features.split()) ^ _vector_features(facts.features)
             return cpu.arch != facts.arch, len(vectors)
 
-        rows = (_outcomes(cpu.rules.get(rule_id, "")) for cpu in sorted(self.cpus.values(), key=distance))
+        rows = (
+            _outcomes(cpu.rules.get(rule_id, ""))
+            for cpu in sorted(self.cpus.values(), key=distance)
+        )
         own, *others = [row for row in rows if row] or [{}]
         alike = [row for row in others if all(row[n] == own[n] for n in row.keys() & own.keys())]
         return sorted(set(own).union(*alike))

@@ -80,4 +80,6 @@ if __name__ == "__main__":
     probes = {rule.id: rule.probes[0] for rule in TABLE.of("jax") if rule.id in active}
     pairs = [(x, name) for x in probes if "devices" not in probes[x] for name in ROUTES]
     pairs = [(x, name) for x, name in pairs if name != "export" or x not in TAKEN_APART]
-    print(len(pairs) > 100, [(x, name) for x, name in pairs if not is_right(probes[x], ROUTES[name])])
+    print(
+        len(pairs) > 100, [(x, name) for x, name in pairs if not is_right(probes[x], ROUTES[name])]
+    )

@@ -161,7 +161,9 @@ def test_a_long_norm_is_right(shape, dim, order):
         got = norm(x, order, [] if dim is None else [dim], True)
         length = x.numel() // got.numel()
         assert got.dim() == x.dim()
-        torch.testing.assert_close(got, torch.full_like(got, 0.3 * length ** (1 / order)), rtol=1e-4, atol=0)
+        torch.testing.assert_close(
+            got, torch.full_like(got, 0.3 * length ** (1 / order)), rtol=1e-4, atol=0
+        )
 
 
 def test_a_batch_of_large_systems_is_solved_on_several_threads(python):
@@ -180,7 +182,9 @@ for name, more in (("solve", [a]), ("inv", []), ("det", [])):
 @pytest.mark.parametrize("kind", ["src_mask", "src_key_padding_mask"])
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_the_encoders_fast_path_adds_a_float_mask(kind, norm_first, fired):
-    layer = torch.nn.TransformerEncoderLayer(12, 4, 20, 0.0, batch_first=True, norm_first=norm_first)
+    layer = torch.nn.TransformerEncoderLayer(
+        12, 4, 20, 0.0, batch_first=True, norm_first=norm_first
+    )
     x, bias = integers(7, 7, 12) / 4, integers(7, 7, seed=1) / 4
     safecast.install()
     with torch.no_grad():

@@ -123,7 +123,9 @@ def as_a_package(function, compile):
             return function(*inputs)
         with tempfile.TemporaryDirectory() as folder:
             exported = torch.export.export(Model(), tuple(copies(inputs)))
-            path = torch._inductor.aoti_compile_and_package(exported, package_path=f"{folder}/a.pt2")
+            path = torch._inductor.aoti_compile_and_package(
+                exported, package_path=f"{folder}/a.pt2"
+            )
             safecast.uninstall()  # as in a server without Python
             return torch._inductor.aoti_load_package(path)(*inputs)
 

@@ -42,7 +42,9 @@ def test_division_is_numpys(name, dtype):
     op = getattr(torch.ops.aten, name)
     formula = formula_for(op.default if name == "floor_divide" else op.Tensor, torch.tensor(a))
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(formula(torch.tensor(a), torch.tensor(b)), getattr(np, name)(a, b))
+        np.testing.assert_array_equal(
+            formula(torch.tensor(a), torch.tensor(b)), getattr(np, name)(a, b)
+        )
 
 
 @pytest.mark.parametrize("name", ["sinh", "cosh"])

@@ -64,7 +64,7 @@ KINDS = {
     "error of a rounding": (HALVES, "(x - x.half().float().t().t()).sum(0)"),
     "overflow of a half": ("x = repeated(1e5, 1.0)", "x.half().isinf(), x.half().abs() + x"),
     "underflow of a half": ("x = repeated(1e-9, 1.0)", "x.half() == 0"),
-    "floor of halves": (HALVES, "(x.bfloat16() / 7).clamp(0, 999).floor(), (x.half() * 0.3).long()"),
+    "floor of halves": (HALVES, "(x.bfloat16() / 7).clip(0, 999).floor(), (x.half() * 0.3).long()"),
     "sum of halves tested": (HALVES, "y = x.bfloat16(); (y * 0.3 - y.flip(0) * 0.3).sign()"),
     "small erf": ("x = repeated(1e-8, -1e-8)", "erf(x).sign(), erf(x.t() * 2).amax() > 0"),
     "weeks": ("x = arange(64.0) * 7", "(x / 7).ceil(), (x / 7).long(), x - x / 7 * 7"),

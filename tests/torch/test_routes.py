@@ -239,12 +239,24 @@ def test_a_graph_whose_cure_fails_runs_uncompiled(monkeypatch):
 def test_a_checkpoint_in_a_graph_that_runs_uncompiled_draws_once():
     def model(x, state):
         y = torch.utils.checkpoint.checkpoint(torch.dropout, x, 0.5, True, use_reentrant=False)
-        return y, state.detach().add_(x)
+        return y, state.detach().add_(x)[1:]
 
     safecast.install()
     x = torch.ones(64, requires_grad=True)
     y, _ = torch.compile(model)(x, torch.ones(64))
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def test_a_detached_input_comes_back_as_its_own_memory_with_a_gradient():
+    def model(x, state):
+        new = state.detach().add_(x)
+        return (new * new).sum(), new
+
+    safecast.install()
+    x, state = torch.ones(16, requires_grad=True), torch.ones(16)
+    loss, new = torch.compile(model)(x, state)
+    assert (new.data_ptr(), state.tolist()) == (state.data_ptr(), [2] * 16)
+    assert torch.autograd.grad(loss + new.sum(), x)[0].tolist() == [5] * 16
 
 
 def test_the_precompile_cache_never_mixes_guarded_and_unguarded_code(python, write):

@@ -67,7 +67,8 @@ class Format:
 
     def to_bits(self, integers: Array) -> Array:
         """The two's complement patterns of `integers`, as uint64."""
-        return integers.astype(np.uint64) & np.uint64(2**self.bits - 1)
+        patterns: Array = integers.astype(np.uint64) & np.uint64(2**self.bits - 1)
+        return patterns
 
     def wrap(self, integers: Array) -> Array:
         """`integers` modulo 2**bits, in the format's range."""
@@ -86,7 +87,7 @@ class Format:
         """Rounds to nearest, ties to even. What overflows becomes infinite, held or not."""
         with np.errstate(all="ignore"):
             gap = self.spacing(values)
-            rounded = np.rint(values / gap) * gap
+            rounded: Array = np.rint(values / gap) * gap
             rounded = np.where(np.abs(rounded) > self.max, rounded * np.inf, rounded)
             return rounded if self.has_negative_zero else rounded + 0.0
 

@@ -48,6 +48,8 @@ class Compilation:
     leaves_uncompiled: bool = False
     overlapping: list[int] = field(default_factory=list)
     """The positions of the inputs whose overlap each call must check."""
+    attached: dict[int, int] = field(default_factory=dict)
+    """By the position of a result, that of the input whose memory it must share."""
     saves_random: bool = False
     kept_whole: set[Any] = field(default_factory=set)
     settings: list[Callable[[], Any]] = field(default_factory=list)

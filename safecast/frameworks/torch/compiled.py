@@ -21,6 +21,7 @@ from safecast.frameworks.torch.fx_view import graph_modules, runs_on_cpu
 from safecast.frameworks.torch.mishaps import surviving, warn_unguarded
 from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.remedies.source import while_overlap_holds
+from safecast.frameworks.torch.remedies.writes import with_results_attached
 from safecast.frameworks.torch.source_graph import SourceGraph
 from safecast.frameworks.torch.stages import Stages
 
@@ -97,17 +98,19 @@ def _compile_guarded(compilation: Compilation, original: Function, call: Any) ->
         return _uncompiled(compilation)
     compiled = watch_calls(compilation, compiled, call.args[1])
     if compilation.overlapping:
-        return while_overlap_holds(compilation, compiled, call.args[1])
-    return compiled
+        compiled = while_overlap_holds(compilation, compiled, call.args[1])
+    return _finished_in_python(compilation, compiled) if compilation.attached else compiled
 
 
 def _uncompiled(compilation: Compilation) -> Function:
-    def run(*inputs: Any) -> Any:
-        return compilation.run_uncompiled(*inputs)
+    return _finished_in_python(compilation, lambda *inputs: compilation.run_uncompiled(*inputs))
 
+
+def _finished_in_python(compilation: Compilation, run: Function) -> Function:
     def serialize() -> None:
-        compilation.refuse("The graph runs uncompiled, so there is no code to save.")
+        compilation.refuse("Its cure runs uncompiled, so the code cannot be saved.")
 
+    run = with_results_attached(compilation, run) if compilation.attached else run
     return _with_serialize(run, serialize)
 
 

@@ -73,7 +73,7 @@ class _Watcher:
         self.compilation = compilation
         self.autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
         self.outputs: dict[int, tuple[int, bool]] = {}
-        """For each result of the autograd node: the graph's output, and if it is that one's base."""
+        """For each result of the autograd node: the graph's output, and if it is its base."""
         self._tensors: list[int] | None = None
         self._transient: list[int] = []
 

@@ -90,9 +90,10 @@ def _is_widened(cast: Any) -> bool:
         name = node_name(user)
         if name in _EXACT and _dtype(user) in _HALVES:
             users += [x for x in user.users if x not in users][: _NEIGHBOURHOOD - len(users)]
-        elif name in ELEMENTWISE and origin_of(user) in (name, "to_copy"):
-            if _is_float(user) and _dtype(user) != _dtype(cast):
-                return True
+            continue
+        is_written = name in ELEMENTWISE and origin_of(user) in (name, "to_copy")
+        if is_written and _is_float(user) and _dtype(user) != _dtype(cast):
+            return True
     return False
 
 

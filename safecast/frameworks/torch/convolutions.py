@@ -83,7 +83,7 @@ class Padding:
         return kernel
 
     def around(self, op: Any, *arguments: Any) -> Function | None:
-        """What stands in a graph for a call of `convolution` or its backward op, if it is at risk."""
+        """What stands in a graph for `convolution` or its backward op, if the call is at risk."""
         if op is torch.ops.aten.convolution.default:
             _, weight, _, stride, _, dilation, transposed, _, groups = arguments
             if not transposed and self._is_to_cure("convolution", weight, stride, dilation, groups):

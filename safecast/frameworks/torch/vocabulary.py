@@ -54,20 +54,19 @@ _CALLS = ("compiled_forward", "compiled_backward")
 _LOOPS = _words("local_buffer loop_split outer_loop_fusion tile_2d")
 _OTHERS = _words(f"""
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _embedding_bag_dense_backward _int_mm
-    _log_softmax _native_multi_head_attention _softmax _to_copy _weight_norm_interface adaptive_max_pool2d adaptive_max_pool3d
-    addbmm addmm addmv addr all amax amin aminmax any arange argmax argmin avg_pool2d
-    avg_pool2d_backward avg_pool3d avg_pool3d_backward baddbmm bmm bucketize col2im
-    channel_shuffle convolution_backward copy_ cummax cummin cumprod cumsum dot
-    embedding_dense_backward full fractional_max_pool2d fractional_max_pool3d
-    grid_sampler_2d histc im2col index_add index_copy index_fill index_select interpolate iota item
-    linalg_lu_factor_ex
+    _log_softmax _native_multi_head_attention _softmax _to_copy _weight_norm_interface
+    adaptive_max_pool2d adaptive_max_pool3d addbmm addmm addmv addr all amax amin aminmax any arange
+    argmax argmin avg_pool2d avg_pool2d_backward avg_pool3d avg_pool3d_backward baddbmm bmm
+    bucketize col2im channel_shuffle convolution_backward copy_ cummax cummin cumprod cumsum dot
+    embedding_dense_backward full fractional_max_pool2d fractional_max_pool3d grid_sampler_2d histc
+    im2col index_add index_copy index_fill index_select interpolate iota item linalg_lu_factor_ex
     linalg_vector_norm linspace logcumsumexp logsumexp max max_pool2d_with_indices
     max_pool2d_with_indices_backward max_pool3d_with_indices mean min mm multi_margin_loss
     multilabel_margin_loss multilabel_margin_loss_forward mv native_batch_norm native_group_norm
     native_layer_norm norm nll_loss_forward overlapping_input prod reflection_pad1d reflection_pad2d
-    replication_pad1d replication_pad2d scalar_tensor searchsorted sort std std_mean sum topk tril triu
-    upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    var var_mean xor_sum {_FLASH} {_FLASH}_backward
+    replication_pad1d replication_pad2d scalar_tensor searchsorted sort std std_mean sum topk tril
+    triu upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d var var_mean xor_sum {_FLASH} {_FLASH}_backward
 """)
 _GROUPS = {
     "elementwise": ELEMENTWISE,
@@ -118,10 +117,10 @@ _ATTRIBUTES = {
     **dict.fromkeys(
         _words("""
             biased_mask broadcasts_dynamic by_constant covers_operand divided_size equal_strides
-            escapes finite rounds
-            follows_permutation has_gaps in_updating_graph last_axis leaves_autocast needs_gradient
-            of_product of_temporary_view offset on_changed_input one_column returns_input
-            rounds_scale shares_writes training writes_tracked_view written_through
+            escapes finite follows_permutation has_gaps in_updating_graph last_axis leaves_autocast
+            needs_gradient of_product of_temporary_view offset on_changed_input one_column
+            returns_input rounds rounds_scale shares_writes training writes_tracked_view
+            written_through
         """),
         TRUTH,
     ),
@@ -176,6 +175,7 @@ _REMEDIES = {
     ),
     "unroll-foreach": RemedySpec("writes.unroll_foreach", "nothing"),
     "write-by-index": RemedySpec("writes.write_by_index", "a scatter"),
+    "attach-after-call": RemedySpec("writes.attach_after_call", "two copies", ops=("detach",)),
     "differentiate-without-autocast": RemedySpec(
         "source.differentiate_without_autocast", "the wider arithmetic", "program"
     ),

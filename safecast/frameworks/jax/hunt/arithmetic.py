@@ -81,7 +81,7 @@ def convert(draw: Draw, x: Tracer) -> Tracer:
 
 def disguise(draw: Draw, x: Tracer) -> Tracer:
     """What changes nothing, and what XLA removes before it looks for its patterns."""
-    zero, one = lax.full_like(x, 0), lax.full_like(x, 1)
+    zero, one, unit = lax.full_like(x, 0), lax.full_like(x, 1), lax.full((1, 1), 1, x.dtype)
     ways = (
         lambda: lax.add(x, zero),
         lambda: lax.sub(x, zero),
@@ -102,5 +102,15 @@ def disguise(draw: Draw, x: Tracer) -> Tracer:
         lambda: x[None].max(0),
         lambda: lax.cond(True, lambda: x, lambda: zero),
         lambda: lax.fori_loop(0, 1, lambda _, __: x, zero),
+        lambda: (x[..., None] @ unit)[..., 0],
+        lambda: lax.conv(x.reshape(1, 1, -1), unit[None], (1,), "VALID").reshape(x.shape),
+        lambda: lax.sort(x[None], 0)[0],
     )
     return draw.choice(ways)()
+
+
+def late_constant(draw: Draw, x: Tracer) -> Tracer:
+    """Zeros or ones that XLA takes for data, and only LLVM works out."""
+    test, limit = draw.choice(TESTS), lax.full_like(x, 0)
+    join = draw.choice((lax.bitwise_xor, lax.bitwise_xor, lax.ne, lax.eq))
+    return lax.convert_element_type(join(test(x, limit), test(x, limit)), x.dtype)

@@ -13,11 +13,12 @@ import numpy as np
 from jax import lax
 
 from safecast.frameworks.jax.diagnose.literals import Array, numpy_dtype, repeated_to
-from safecast.frameworks.jax.diagnose.program import BlockCase, arguments_of, case_of
+from safecast.frameworks.jax.diagnose.program import BlockCase, Op, Value, arguments_of, case_of
 from safecast.frameworks.jax.hunt import arithmetic, graphs, indexing
 from safecast.frameworks.jax.hunt.draw import MOST_ELEMENTS, Draw
 from safecast.frameworks.jax.hunt.tracing import Feed, Tracer, trace
 from safecast.frameworks.jax.probe import as_function, signature
+from safecast.table import TensorType
 
 _KIN = (
     ("i8", "ui8", "i16"),
@@ -57,6 +58,8 @@ def mutant(seed: str, probe: Mapping[str, Any]) -> BlockCase:
         ]
     function, may_vary = as_function(text), "stablehlo.while" not in text
     case, _ = trace(lambda feed: _in_context(Draw(seed, feed, graphs.MOVES), function, arrays))
+    if chance.random() < 0.3:
+        case = _with_reads(chance, case)
     for number in range(chance.choice((0, 1, 1, 2))):
         case = _with_insertion(f"{seed} {number}", case, may_vary)
     return case
@@ -99,8 +102,24 @@ def _in_context(draw: Draw, function: Callable[..., Any], arrays: list[Array]) -
     return [*graphs.grown(draw, results[0], draw.choice((0, 0, 1, 2))), *results[1:]]
 
 
+def _with_reads(chance: random.Random, case: BlockCase) -> BlockCase:
+    """First reads from where each update writes: the two ops find their place alike."""
+
+    def read(update: Op) -> Op:
+        whole, _, *starts = update.operands
+        shape = tuple(chance.randint(1, length) for length in whole.type.shape)
+        sizes = {"slice_sizes": f"array<i64: {', '.join(map(str, shape))}>"}
+        window = Value(TensorType(whole.type.dtype, shape))
+        return Op("dynamic_slice", (whole, *starts), (window,), sizes)
+
+    updates = [op for op in case.program.ops if op.name == "dynamic_update_slice"]
+    reads = [read(op) for op in updates if op.results[0].type.shape]
+    results = (*(op.results[0] for op in reads), *case.program.results)
+    return case_of((*case.program.ops, *reads), results, arguments_of(case))
+
+
 def _with_insertion(seed: str, case: BlockCase, may_vary: bool) -> BlockCase:
-    """With a move between one op and one of its operands."""
+    """With a move between one op and one of its operands, or all its uses of that operand."""
     chance, program = random.Random(f"place {seed}"), case.program
     op = chance.choice([op for op in program.walk() if op.operands])
     position = chance.randrange(len(op.operands))
@@ -111,10 +130,17 @@ def _with_insertion(seed: str, case: BlockCase, may_vary: bool) -> BlockCase:
     def between(feed: Feed) -> list[Tracer]:
         draw = Draw(seed, feed, graphs.MOVES)
         x = feed(np.zeros(source.type.shape, numpy_dtype(source.type.dtype)))
+        if may_vary and chance.random() < 0.15:
+            fresh = draw.fresh(source.type.dtype, source.type.shape, known=0)
+            return [draw.step(fresh, [arithmetic.late_constant], keep_type=True)]
         return [draw.step(x, _BETWEEN if may_vary else [arithmetic.disguise], keep_type=True)]
 
     extra, params = trace(between)
     inserted = extra.program.mapped(lambda value: source if value is params.get(0) else value)
-    operands = (*op.operands[:position], inserted.results[0], *op.operands[position + 1 :])
+    is_shared = chance.random() < 0.5
+    operands = tuple(
+        inserted.results[0] if n == position or (is_shared and value is source) else value
+        for n, value in enumerate(op.operands)
+    )
     program = program.spliced(op, [*inserted.ops, replace(op, operands=operands)], op.results)
     return case_of(program.ops, program.results, {**arguments_of(extra), **arguments_of(case)})

@@ -213,14 +213,15 @@ def _cancelled_by(user: Node) -> Iterator[Node]:
     def is_pointwise(x: Node) -> bool:
         return x.name in _EXACT or x.name in _ARITHMETIC or _selects(x)
 
-    for side, other in (user.operands, user.operands[::-1]):
+    def between(side: Node, other: Node) -> Iterator[Node]:
         sources = set(_upstream(other, is_scaled))
         chain = _upstream(
             side, lambda x: x not in sources and (is_pointwise(x) or x.name in _REDUCING)
         )
         # A sum has rounded already, so x - x.mean() is no such case.
-        yield from (
-            x
-            for x in chain
-            if x not in sources and sources.intersection(_upstream(x, is_pointwise))
-        )
+        for x in chain:
+            if x not in sources and sources.intersection(_upstream(x, is_pointwise)):
+                yield x
+
+    yield from between(*user.operands)
+    yield from between(*user.operands[::-1])

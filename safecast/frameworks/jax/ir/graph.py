@@ -101,8 +101,8 @@ class Graph:
     def erase(self, ops: Iterable[Any]) -> None:
         """The one place that erases ops, each after those that use it or lie within it.
 
-        MLIR's bindings do not notice a read of an erased op, so the graph forgets all that it holds,
-        and any later use of it raises AttributeError.
+        MLIR's bindings do not notice a read of an erased op, so the graph forgets all that it
+        holds, and any later use of it raises AttributeError.
         """
         vars(self).clear()
         for op in ops:

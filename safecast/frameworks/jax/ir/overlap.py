@@ -158,7 +158,7 @@ def _reads_of(node: Node, operands: list[_Reads]) -> _Reads:
 
 
 def _is_unfused(node: Node) -> bool:
-    """XLA makes a mere product of a dot or convolution that sums nothing, and drops an idle sort."""
+    """XLA makes a product of a dot or convolution that sums nothing, and drops an idle sort."""
     if node.name == "dot_general":
         layout = stablehlo.DotDimensionNumbers(node.op.attributes["dot_dimension_numbers"])
         shape = node.operands[0].type.shape
@@ -168,7 +168,7 @@ def _is_unfused(node: Node) -> bool:
         kernel = node.operands[1].type
         return bool(kernel.size != kernel.shape[layout.kernel_output_feature_dimension])
     if node.name == "sort":
-        return node.type.shape[ir.IntegerAttr(node.op.attributes["dimension"]).value] != 1
+        return node.type.shape[int(ir.IntegerAttr(node.op.attributes["dimension"]).value)] != 1
     return node.name in _UNFUSED
 
 

@@ -154,7 +154,7 @@ def _scales(graph: Graph, op: Any) -> bool:
 
 
 def _common_factor(graph: Graph, op: Any) -> Attribute:
-    """The size of a power of two by which both operands were multiplied, or its reciprocal divided."""
+    """The size of a power of two by which both operands were scaled, in a product or quotient."""
 
     def factors(value: Any) -> set[float]:
         found = set()

@@ -35,6 +35,8 @@ def write_varied(sketch: Sketch, probe: Mapping[str, Any], *, may_feed: bool) ->
         inputs = _retyped(chance, inputs)
     if chance.random() < 0.6:
         inputs, text = _resized(chance, inputs, text)
+    if chance.random() < 0.15:
+        inputs, text = _without_axis(chance, inputs, text)
     for name, value in inputs.items():
         if torch.is_tensor(value):
             given = sketch.take(values.laid_out(chance, value.detach()))
@@ -75,3 +77,10 @@ def _resized(chance: Random, inputs: dict[str, Any], text: str) -> tuple[dict[st
     if chance.random() < 0.5:
         text = re.sub(rf"(?<![\w.]){old}(?![\w.])", str(new), text)
     return {name: resized(x) for name, x in inputs.items()}, text
+
+
+def _without_axis(chance: Random, inputs: dict[str, Any], text: str) -> tuple[dict[str, Any], str]:
+    """One rank lower, down to scalars: the inputs of one rank, and the shapes in the text."""
+    rank = chance.choice([x.dim() for x in inputs.values() if torch.is_tensor(x)] or [0])
+    lowered = {n: x[0] for n, x in inputs.items() if torch.is_tensor(x) and x.dim() == rank > 0}
+    return inputs | lowered, re.sub(r"\b(full|ones|zeros)\(([(\[])\d+,? ?", r"\1(\2", text)

@@ -58,16 +58,14 @@ def _remainder(a: Any, b: Any) -> Any:
 
 
 def _floor_divide(a: Any, b: Any) -> Any:
-    """The whole number nearest to the quotient, less 1 if the exact rest shows it too large."""
     if a.dtype == torch.float64:
         rest = _fmod(a, b)
         nearest = torch.where(b == 0, a / b, torch.round((a - rest) / b).copysign(a / b))
         return torch.where(_is_past_zero(rest, b), nearest - 1, nearest)
-    nearest = torch.round(a / b)
-    rest = (a.double() - nearest.double() * b.double()).float()  # float64 holds the product
-    is_too_large = _is_past_zero(torch.where(nearest == 0, a, rest), b)
-    floor = torch.where(is_too_large, nearest - 1, nearest)
-    return torch.where((a.abs() == math.inf) & (b != 0), math.nan, floor)
+    # In float64 the quotient of two float32 never rounds up to a whole number below 2**29.
+    # As in Python, inf // b is NaN, and -1 // inf is -1.
+    dividend = torch.where((a.abs() == math.inf) & (b != 0), math.nan, a)
+    return torch.floor(dividend.double() / b.double().clamp(-1e200, 1e200))
 
 
 def _hyperbolic(name: str, x: Any) -> Any:

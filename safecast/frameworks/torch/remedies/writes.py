@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 
+from safecast.frameworks.torch import private
+from safecast.frameworks.torch.calls import flattened
 from safecast.frameworks.torch.compilation import Compilation
 from safecast.frameworks.torch.fx_view import example, node_name
+from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.remedies.source import leave_uncompiled
 from safecast.frameworks.torch.source_graph import SourceGraph, argument, storage_of, written_by
 from safecast.table import Rule
@@ -57,6 +60,38 @@ def write_by_index(compilation: Compilation, node: Any, rule: Rule) -> None:
     for writer, views in plans:
         _redirect(writer, operand, views)
     return None
+
+
+def attach_after_call(compilation: Compilation, node: Any, rule: Rule) -> None:
+    """The graph returns a copy, which keeps its gradient. See `with_results_attached`."""
+    graph, operand = node.graph, argument(node, 0, "input")
+    (output,) = graph.find_nodes(op="output")
+    results = flattened(output.args)
+    sharers = [n for n, x in enumerate(results) if storage_of(x) is storage_of(node)]
+    is_whole = len(sharers) == 1 and all(
+        view is node or written_by(view) for view in _views_behind(results[sharers[0]])
+    )
+    is_outermost = graph is compilation.module.graph and private.is_called_by_dynamo()
+    if not (is_whole and is_outermost and operand.op == "placeholder"):
+        return leave_uncompiled(compilation, node, rule)
+    returned = results[sharers[0]]
+    with graph.inserting_before(output):
+        output.replace_input_with(returned, graph.call_method("clone", (returned,)))
+    compilation.attached[sharers[0]] = graph.find_nodes(op="placeholder").index(operand)
+    return None
+
+
+def with_results_attached(compilation: Compilation, compiled: Function) -> Function:
+    """Each such copy is written over its input, so that the result is that input's memory again.
+    `data` has a version of its own, and so the backward pass takes this for no change."""
+
+    def call(*inputs: Any) -> Any:
+        results = list(compiled(*inputs))
+        for result, source in compilation.attached.items():
+            results[result] = inputs[source].data.copy_(results[result])
+        return results
+
+    return call
 
 
 def _views_behind(node: Any) -> list[Any]:
