@@ -57,7 +57,7 @@ def install(
     Args:
         disable: True for all rules, or rule ids. Wins over `force`.
         force: ids of rules to apply whatever the host, release and tier.
-        exact: also cure faults of the last bit.
+        exact: also cure the faults that stay within rounding.
         mode: on a known fault, cure it, only warn, or raise KnownFaultError.
         rules: rule files or folders, which override shipped rules by id.
         verify: check a sample of each compiled program's calls against an independent run, and

@@ -142,8 +142,8 @@ def test_a_notebook_is_named_as_one(cli, write):
 
 
 def test_faults_without_a_rule_are_shown_for_their_releases(cli):
-    assert "log(exp(x))" in cli("advise", "jaxlib==0.10.2")[1]
-    assert "log(exp(x))" not in cli("advise", "jaxlib==0.12.2")[1]
+    assert "lax.cond on 2- or 4-bit" in cli("advise", "jaxlib==0.4.33")[1]
+    assert "lax.cond on 2- or 4-bit" not in cli("advise", "jaxlib==0.12.2")[1]
     assert "false mask" in cli("doctor")[1]
 
 

@@ -30,14 +30,25 @@ def framework(request):
 def test_each_pattern_has_a_probe_that_fails_bare_and_passes_under_its_rule_alone(framework):
     ids, python = framework
     done = python.run("-m", "tools.matrix_cell", "--contract", *ids, timeout=1500)
-    assert (done.returncode, done.stderr) == (0, "")
-    marks = set(json.loads(done.stdout)["marks"].values())
+    assert done.returncode == 0, done.stderr
+    cell = json.loads(done.stdout)
+    assert cell["problems"] == []
+    marks = set(cell["marks"].values())
     assert Measurement.CURED.value in marks and Measurement.UNCURED.value not in marks
 
 
 @pytest.mark.parametrize("name", all_frameworks())
 def test_the_bounds_agree_with_the_record(name):
     assert matrix.disagreements(name, Record.read(name)) == []
+
+
+@pytest.mark.parametrize("name", all_frameworks())
+def test_each_rule_was_probed_on_each_release_that_counts_as_measured(name):
+    record = Record.read(name)
+    for rule in matrix.TABLE.of(name):
+        rows = [cpu.rules[rule.id] for cpu in record.cpus.values() if rule.id in cpu.rules]
+        marks = ["".join(column).strip() for column in zip(*rows, strict=True)]
+        assert len(marks) == len(record.releases) and all(marks), rule.id
 
 
 def test_each_jax_rule_was_seen_to_cure():

@@ -11,7 +11,8 @@ from safecast import SafecastWarning
 from safecast.guard.decide import Evidence, load_table, weigh
 from safecast.guard.settings import Settings
 from safecast.table import Facts, why_unaffected
-from safecast.table.measurements import Cache, Measurement, is_measured
+from safecast.table.measurements import Cache, CpuRecord, Measurement, Record, is_measured
+from safecast.table.select import is_known_absent
 
 RULES = load_table(Settings()).rules
 RULE = RULES["nan-at-least-zero"]
@@ -114,6 +115,40 @@ def test_a_nightly_is_unmeasured_and_has_the_faults_of_both_neighbours(version):
 
     assert is_measured("jax", "0.12.1+local") and not is_measured("jax", version)
     assert faults(version) == faults("0.12.0.1") | faults("0.12.1") != faults("0.12.1")
+
+
+@pytest.mark.parametrize(
+    ("version", "arch", "nearest"),
+    [
+        ("1.0", "x86_64", ["1.0"]),
+        ("2.0", "x86_64", ["1.0", "3.0"]),
+        ("2.5", "x86_64", ["1.0", "3.0"]),
+        ("0.1", "x86_64", ["1.0"]),
+        ("9.0", "x86_64", ["3.0"]),
+        ("3.0rc1", "x86_64", ["1.0", "3.0"]),
+        ("1.0", "aarch64", ["1.0"]),
+    ],
+)
+def test_a_gap_in_the_record_takes_the_nearest_evidence(version, arch, nearest):
+    record = Record(["1.0", "2.0", "3.0"], {"cpu": CpuRecord("x86_64", "", {"rule": "C ."})})
+    assert record.nearest("rule", Facts(version, arch, "linux", frozenset())) == nearest
+
+
+def test_a_release_older_than_any_measured_is_guarded_as_the_oldest():
+    def active(release):
+        facts = Facts(release, "x86_64", "linux", frozenset({"avx2"}))
+        rules = (rule for rule in RULES.values() if rule.framework == "torch")
+        return {rule.id for rule in rules if not why_unaffected(rule, facts)}
+
+    assert active("2.5.1") == active("2.6.0") > {"inductor-float-floor-division-rounds-up"}
+
+
+def test_advice_never_comes_from_ignorance():
+    rule = RULES["inductor-argmax-in-memory-order"]
+    for version, arch in (("99.0", "x86_64"), ("2.16.0", "aarch64")):
+        facts = Facts(version, arch, "linux", frozenset())
+        assert why_unaffected(rule, facts) and not is_known_absent(rule, facts)
+    assert is_known_absent(rule, Facts("2.16.0", "x86_64", "linux", frozenset()))
 
 
 def test_concurrent_writers_lose_nothing():

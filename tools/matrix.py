@@ -42,7 +42,10 @@ def measure(python: lab.Interpreter, title: str, ids: list[str]) -> dict[str, An
     done = python.run("-m", "tools.matrix_cell", *ids, timeout=7200)
     print(f"{title}: measured\n{done.stderr}".strip(), file=sys.stderr, flush=True)
     done.check_returncode()
-    return json.loads(done.stdout)
+    cell = json.loads(done.stdout)
+    for problem in cell["problems"]:
+        print(problem, file=sys.stderr, flush=True)
+    return cell
 
 
 def merge(record: Record, cpu: str, release: str, cell: dict[str, Any]) -> None:

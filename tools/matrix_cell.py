@@ -2,7 +2,8 @@
 
 python -m tools.matrix_cell [--contract] ID ...
 
-What is amiss goes to stderr. --contract also lints the rules, and holds their bounds to this host.
+What is amiss is under "problems". --contract also lints the rules, and holds their bounds to this
+host.
 """
 
 from __future__ import annotations
@@ -26,9 +27,10 @@ from safecast.table.measurements import Measurement, is_measured
 def surprises(rule: Rule, probed: Probed, version: str) -> Iterator[str]:
     """Where the fault is present, each probe must fail bare, and pass under the rule alone.
 
-    The probes of a rule that is only reported have not been seen to fail, so one may be right.
+    One may be right if the rule is only reported, or a new release has mended part of its fault.
     """
-    must_fail = probed.measurement.outcome == "present" and rule.evidence != "reported"
+    is_present = probed.measurement.outcome == "present"
+    must_fail = is_present and rule.evidence != "reported" and is_measured(rule.framework, version)
     runs = zip(rule.probes, probed.bare, probed.guarded, strict=True)
     for number, (probe, bare, guarded) in enumerate(runs, start=1):
         is_due = Range.of_versions(probe.get("fails_on", ">=0")).holds(parse_version(version))
@@ -51,20 +53,18 @@ def breaches(prober: Prober, rule: Rule, probed: Probed) -> Iterator[str]:
 
 def main(ids: list[str], holds_contract: bool) -> None:
     settings = Settings.from_environment(os.environ)
-    rules, marks = load_table(settings).rules, {}
+    rules, marks, problems = load_table(settings).rules, {}, []
     with Prober(settings) as prober:
         for name in ids:
             probed = prober.probe(rules[name])
             marks[name] = probed.measurement.value
-            version = prober.facts(rules[name].framework).version
-            for problem in surprises(rules[name], probed, version):
-                print(problem, file=sys.stderr)
-            for problem in breaches(prober, rules[name], probed) if holds_contract else ():
-                print(f"{name}: {problem}", file=sys.stderr)
+            problems += surprises(rules[name], probed, prober.facts(rules[name].framework).version)
+            if holds_contract:
+                problems += (f"{name}: {x}" for x in breaches(prober, rules[name], probed))
         is_capped = "avx512f" not in prober.facts(rules[ids[0]].framework).features
     machine = host.detect()
     features = sorted(x for x in machine.features if not (is_capped and x.startswith("avx512")))
-    print(json.dumps({"arch": machine.arch, "features": features, "marks": marks}))
+    print(json.dumps({"arch": machine.arch, "features": features, "marks": marks, "problems": problems}))
 
 
 if __name__ == "__main__":
