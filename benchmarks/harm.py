@@ -47,6 +47,9 @@ def reductions() -> Iterator[Row]:
     yield "uint8 min-plus product", lambda d: (d[:, :, None] + d).min(1), (octets,)
     yield "uint8 differences", lambda d: (d[:, None] - d).astype(np.float32).sum(-1), (octets,)
     yield "largest per column", lambda x, y: abs(x - y).max(0), (x, y)
+    yield "largest per row", lambda x: x.max(1), (x,)
+    yield "best match", lambda a, b: (a @ b.T).max(-1), tuple(normal(2, 6000, 16))
+    yield "shares of a sum", lambda x: x / x.sum(1, keepdims=True), (x,)
 
 
 def updates() -> Iterator[Row]:

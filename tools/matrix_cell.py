@@ -64,7 +64,8 @@ def main(ids: list[str], holds_contract: bool) -> None:
         is_capped = "avx512f" not in prober.facts(rules[ids[0]].framework).features
     machine = host.detect()
     features = sorted(x for x in machine.features if not (is_capped and x.startswith("avx512")))
-    print(json.dumps({"arch": machine.arch, "features": features, "marks": marks, "problems": problems}))
+    cell = {"arch": machine.arch, "features": features, "marks": marks, "problems": problems}
+    print(json.dumps(cell))
 
 
 if __name__ == "__main__":

@@ -255,6 +255,8 @@ def add_hidden_chain_kinds():
     shift("through an idle sort", lambda u: jnp.sort(u[:, None], 1)[:, 0])
     shift("through a short dot", lambda u: jnp.stack([u, u], 1) @ jnp.array([2, -1]))
     shift("into x + 0", lambda u: u, lambda x: x + 0)
+    shift("into a row of its broadcast", lambda u: u, lambda x: lax.broadcast(x, [2])[0])
+    shift("into a part of a join", lambda u: u, lambda x: jnp.concatenate([x, -x])[:8])
     shift("in a branch", lambda u: lax.cond(True, lambda: u, lambda: -u))
     square = np.arange(16, dtype=np.int32).reshape(4, 4)
     kind("column into a row", lambda x: x.at[1].set(x[:, 0])[None], square,

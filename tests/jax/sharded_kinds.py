@@ -50,7 +50,13 @@ def upsampled(x):
     return x + lax.conv_general_dilated(image, kernel, [1], [(-1, 1)], lhs_dilation=[2])[0, 0]
 
 
+def pooled(size, stride, front):
+    return lambda x: whole(lax.reduce_window(x, 0.0, lax.add, [size], [stride], [(front, 0)]))
+
+
 PROGRAMS = {
+    "one padded window": (pooled(3, 3, 1), LINE),
+    "one window longer than its array": (pooled(6, 4, 2), LINE),
     "regression": (lambda x: ((x.reshape(-1, 2) @ np.float32([1, -1])) ** 2).sum(), GRID),
     "clamped update": (late_update, LINE),
     "clamped row": (lambda x: lax.dynamic_update_slice(x, -x[:1], [999, 0]), GRID),

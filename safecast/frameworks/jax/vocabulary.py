@@ -138,6 +138,7 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     **_numbers_of("while", "counter_step"),
     **_truths_of("dynamic_update_slice scatter", "overwrites_its_source"),
     **_truths_of("divide multiply", "by_power_of_two scales"),
+    **_truths_of("reduce_window", "padding_looks_idle"),
     **_truths_of("pad", "pads_unit_axis"),
     **_truths_of("all_reduce reduce reduce_scatter scatter", "shifts_softmax"),
     **_truths_of("slice", "idle_stride"),

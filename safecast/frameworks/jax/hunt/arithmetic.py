@@ -81,7 +81,7 @@ def convert(draw: Draw, x: Tracer) -> Tracer:
 
 def disguise(draw: Draw, x: Tracer) -> Tracer:
     """What changes nothing, and what XLA removes before it looks for its patterns."""
-    zero, one, unit = lax.full_like(x, 0), lax.full_like(x, 1), lax.full((1, 1), 1, x.dtype)
+    zero, one = lax.full_like(x, 0), lax.full_like(x, 1)
     ways = (
         lambda: lax.add(x, zero),
         lambda: lax.sub(x, zero),
@@ -102,6 +102,14 @@ def disguise(draw: Draw, x: Tracer) -> Tracer:
         lambda: x[None].max(0),
         lambda: lax.cond(True, lambda: x, lambda: zero),
         lambda: lax.fori_loop(0, 1, lambda _, __: x, zero),
+    )
+    return draw.choice(ways)()
+
+
+def idle_fold(draw: Draw, x: Tracer) -> Tracer:
+    """A product, convolution or sort over one element, which XLA turns into an elementwise op."""
+    unit = lax.full((1, 1), draw.choice((1, 2)), x.dtype)
+    ways = (
         lambda: (x[..., None] @ unit)[..., 0],
         lambda: lax.conv(x.reshape(1, 1, -1), unit[None], (1,), "VALID").reshape(x.shape),
         lambda: lax.sort(x[None], 0)[0],

@@ -18,6 +18,7 @@ MOVES: Mapping[Move, int] = {
     arithmetic.clamp: 2,
     arithmetic.convert: 8,
     arithmetic.disguise: 2,
+    arithmetic.idle_fold: 1,
     arithmetic.late_constant: 1,
     indexing.part: 6,
     indexing.update: 5,

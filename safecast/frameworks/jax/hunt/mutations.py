@@ -32,6 +32,7 @@ _KIN = (
 )
 _BETWEEN = (
     *[arithmetic.disguise] * 4,
+    arithmetic.idle_fold,
     arithmetic.unary,
     arithmetic.binary,
     arithmetic.convert,
@@ -58,7 +59,7 @@ def mutant(seed: str, probe: Mapping[str, Any]) -> BlockCase:
         ]
     function, may_vary = as_function(text), "stablehlo.while" not in text
     case, _ = trace(lambda feed: _in_context(Draw(seed, feed, graphs.MOVES), function, arrays))
-    if chance.random() < 0.3:
+    if chance.random() < 0.4:
         case = _with_reads(chance, case)
     for number in range(chance.choice((0, 1, 1, 2))):
         case = _with_insertion(f"{seed} {number}", case, may_vary)
@@ -107,7 +108,8 @@ def _with_reads(chance: random.Random, case: BlockCase) -> BlockCase:
 
     def read(update: Op) -> Op:
         whole, _, *starts = update.operands
-        shape = tuple(chance.randint(1, length) for length in whole.type.shape)
+        halves = chance.random() < 0.7  # which devices can divide
+        shape = tuple((n + 1) // 2 if halves else chance.randint(1, n) for n in whole.type.shape)
         sizes = {"slice_sizes": f"array<i64: {', '.join(map(str, shape))}>"}
         window = Value(TensorType(whole.type.dtype, shape))
         return Op("dynamic_slice", (whole, *starts), (window,), sizes)

@@ -12,7 +12,6 @@ from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.ir.dtypes import is_float, type_of
 from safecast.frameworks.jax.ir.ops import (
-    ALL_RULES,
     all_ops,
     attribute,
     body_ops,
@@ -63,7 +62,7 @@ class Counter(NamedTuple):
 
 def uncured_matches(graph: Graph, matcher: Matcher) -> list[tuple[Any, Rule]]:
     found = matcher.find(graph)
-    return [(op, rule) for op, rule in found if {rule.id, ALL_RULES}.isdisjoint(cured_by(op))]
+    return [(op, rule) for op, rule in found if rule.id not in cured_by(op)]
 
 
 @functools.cache

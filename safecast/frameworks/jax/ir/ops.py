@@ -16,8 +16,6 @@ from safecast.guard.source import user_line
 
 CURED_BY = "safecast.cured_by"
 """On an op that remedies made or handled: their rules' ids. Those rules leave it alone."""
-ALL_RULES = "*"
-"""Stands among those ids on an op that a cure needs just as the compiler has it."""
 
 
 def cured_by(op: Any) -> list[str]:

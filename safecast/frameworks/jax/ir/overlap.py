@@ -22,6 +22,8 @@ from safecast.table import TensorType
 _UPDATE_POSITION = {"dynamic_update_slice": 1, "scatter": 2}
 _UNFUSED = frozenset(tagged("unfused"))
 _IN_STEP = frozenset((*ELEMENTWISE, EITHER, "bitcast_convert", "optimization_barrier", "reshape"))
+_VIEWS = ("broadcast_in_dim", "dynamic_slice", "reduce", "reshape", "slice", "transpose")
+_GROWING = ("broadcast_in_dim", "concatenate", "pad", "reshape", "slice")
 _MOST_WINDOWS = 16
 """Past it, a value counts as reading all of each array, in any order."""
 
@@ -123,8 +125,14 @@ def _viewed(node: Node) -> list[Node]:
     """The values whose memory XLA may use for this one."""
     if node.name == EITHER:
         return list(node.operands)
-    is_view = node.name in ("broadcast_in_dim", "reduce", "reshape", "slice", "transpose")
-    return [node.operands[0]] if is_view and node.operands[0].type.size == node.type.size else []
+    if node.name not in _VIEWS:
+        return []
+    sources = [node.operands[0]]
+    for source in sources if node.name.endswith("slice") else ():  # it may take back what was added
+        sources += source.operands if source.name in _GROWING else ()
+        if len(sources) > _MOST_WINDOWS:
+            break
+    return [source for source in sources if source.type.size == node.type.size]
 
 
 def _reorders(node: Node) -> bool:
@@ -141,7 +149,8 @@ def _reads_of(node: Node, operands: list[_Reads]) -> _Reads:
     if all(reads is _NOTHING for reads in operands) or _is_unfused(node):
         return _NOTHING
     pairs = zip(node.operands, operands, strict=True)
-    if node.name in _IN_STEP or (_viewed(node) and not _reorders(node)):
+    is_view = node.operands[0] in _viewed(node) and not _reorders(node)
+    if node.name in _IN_STEP or is_view:
         size = node.type.size
         return _joined([r if source.type.size == size else r.scrambled() for source, r in pairs])
     if node.name in ("reduce", "reduce_window"):

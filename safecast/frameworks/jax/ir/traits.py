@@ -200,6 +200,21 @@ def _holds_open_loop(graph: Graph, op: Any) -> bool:
     return any(is_used(loop) and graph.counter(loop) is None for loop in loops)
 
 
+def _padding_looks_idle(graph: Graph, op: Any) -> bool:
+    """Along an axis that is padded in front, there is one window, or all span its very length."""
+    if name_of(op) != "reduce_window":
+        return False
+    lengths, counts = (graph.type_of(x).shape for x in (op.operands[0], op.results[0]))
+    ones = [1] * len(lengths)
+    names = ("window_dimensions", "window_strides", "window_dilations")
+    fronts = integers(op, "padding", [0, 0] * len(lengths))[::2]
+    axes = zip(lengths, counts, fronts, *(integers(op, name, ones) for name in names), strict=True)
+    return any(
+        front > 0 and (count == 1 or (count - 1) * stride + (size - 1) * dilation + 1 == length)
+        for length, count, front, size, stride, dilation in axes
+    )
+
+
 def _pads_unit_axis(graph: Graph, op: Any) -> bool:
     if name_of(op) != "pad":
         return False
@@ -258,6 +273,7 @@ _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "operand_least": lambda graph, op: [x.low for x in _first_operands(graph, op)],
     "operand_magnitude": lambda graph, op: [x.greatest for x in _first_operands(graph, op)],
     "overwrites_its_source": _overwrites_its_source,
+    "padding_looks_idle": _padding_looks_idle,
     "pads_unit_axis": _pads_unit_axis,
     "partitioned": lambda graph, op: graph.is_partitioned or name_of(op) in _SPANNING,
     "reduced_length": _reduced_length,

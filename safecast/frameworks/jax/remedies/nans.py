@@ -36,7 +36,7 @@ def keep_nan(site: Site) -> None:
         _put_nan(site, functools.reduce(operator.or_, nans))
     elif site.name not in ("reduce", "reduce_window"):
         choose_as_integers(site, name_of(ops[0]))
-    elif _look_only_if_suspect(site, name_of(ops[0])) or keep_fused(site):
+    elif _look_only_if_suspect(site) or keep_fused(site):
         return
     elif _is_fast_in_a_plain_loop(site):
         widen(site)  # else the loop would round to a narrow dtype at each step
@@ -50,10 +50,10 @@ def choose_as_integers(site: Site, chooser: str) -> None:
     retype(site, _integer_for, functools.partial(_in_order, chooser))
 
 
-def _look_only_if_suspect(site: Site, chooser: str) -> bool:
+def _look_only_if_suspect(site: Site) -> bool:
     result = site.op.results[0]
     uses = [(use.owner.operation, use.operand_number) for use in result.uses]
-    if not (suspicion := suspect(site, chooser)):
+    if not (suspicion := suspect(site)):
         return False
     is_suspect, operand = suspicion
     nans = only_if(site, is_suspect, lambda: _sum_of_magnitudes(site, operand()).is_nan())

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import platform
 from collections.abc import Callable
 from typing import Any
 
 from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.ir.builder import Site, Tensor
-from safecast.frameworks.jax.ir.ops import ALL_RULES, attributes_of, name_of, producer
+from safecast.frameworks.jax.ir.ops import attributes_of, name_of, producer
 from safecast.table import TensorType
 
 _LEAST_ELEMENTS = 2**16
@@ -20,7 +18,7 @@ _POLYNOMIAL = (*_KEEPING_THE_BOUND, "add", "divide", "multiply", "subtract")
 _MOST_OPS = 16
 
 
-def suspect(site: Site, chooser: str) -> tuple[Tensor, Callable[[], Tensor]] | None:
+def suspect(site: Site) -> tuple[Tensor, Callable[[], Tensor]] | None:
     """A scalar that is true if the operand may hold NaN, and what builds that operand anew.
 
     Leaves the site building after its op. None if no test is cheaper than a second reduction.
@@ -34,21 +32,11 @@ def suspect(site: Site, chooser: str) -> tuple[Tensor, Callable[[], Tensor]] | N
         is_bounded = site.create("is_finite", TensorType("bool", ()), bound + bound)
         return ~is_bounded, lambda: _copy(site, x.value, ops)
     is_argument = producer(x.value) is None and site.op.parent in site.graph.entry_points()
-    if is_argument and x.dtype == "float32" and platform.machine() == "x86_64":
-        return _by_infinity(site, x, chooser), lambda: x
+    if is_argument and x.dtype in ("float32", "float64"):
+        site.build_after(site.op)
+        # Without the barrier XLA takes the branch for cheap, and always runs it.
+        return x.reduce("add", 0).is_nan(), x.barrier
     return None
-
-
-def _by_infinity(site: Site, x: Tensor, chooser: str) -> Tensor:
-    """In YNNPACK's loop on x86, a maximum or minimum gives its second operand if either is NaN. So
-    NaN becomes the infinity that wins. Only with an argument is it sure to land in that loop."""
-    top, opposite = (math.inf, "minimum") if chooser == "maximum" else (-math.inf, "maximum")
-    hidden = site.full(TensorType(x.dtype, ()), top).barrier().broadcast(x.shape, ())
-    capped = x.apply(opposite, hidden)
-    Site(site.graph, producer(capped.value), ALL_RULES).mark()
-    site.set_operand(0, capped)
-    site.build_after(site.op)
-    return Tensor(site, site.op.results[0]).compare("EQ", top).reduce("or", 0)
 
 
 def _polynomial_of_dots(site: Site, value: Any) -> list[Any]:
