@@ -54,7 +54,13 @@ def pooled(size, stride, front):
     return lambda x: whole(lax.reduce_window(x, 0.0, lax.add, [size], [stride], [(front, 0)]))
 
 
+def peaks(x):
+    window = [3] + [1] * (x.ndim - 1)
+    return (lax.reduce_window(x, -np.inf, lax.max, window, [1] * x.ndim, "SAME") ** 2).sum()
+
+
 PROGRAMS = {
+    "gradient of overlapping pools": (jax.grad(peaks), GRID[:8, :3]),
     "one padded window": (pooled(3, 3, 1), LINE),
     "one window longer than its array": (pooled(6, 4, 2), LINE),
     "regression": (lambda x: ((x.reshape(-1, 2) @ np.float32([1, -1])) ** 2).sum(), GRID),

@@ -139,6 +139,7 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     **_truths_of("dynamic_update_slice scatter", "overwrites_its_source"),
     **_truths_of("divide multiply", "by_power_of_two scales"),
     **_truths_of("reduce_window", "padding_looks_idle"),
+    **_truths_of("reduce_window select_and_scatter", "windows_overlap"),
     **_truths_of("pad", "pads_unit_axis"),
     **_truths_of("all_reduce reduce reduce_scatter scatter", "shifts_softmax"),
     **_truths_of("slice", "idle_stride"),
@@ -227,6 +228,9 @@ _REMEDIES = {
         "all_reduce clamp maximum minimum reduce reduce_scatter reduce_window scatter",
         "nans.keep_nan",
         "a select or a second pass",
+    ),
+    "gather-window-axes": _for(
+        "select_and_scatter", "sharding.gather_window_axes", "a gather, if such an axis is split"
     ),
     "keep-nan-by-order": _for(
         "maximum minimum", "nans.keep_nan_by_order", "nothing beside a constant, else a select"

@@ -215,6 +215,12 @@ class Graph:
         count = attribute(self._module.operation, "mhlo.num_partitions")
         return count is not None and ir.IntegerAttr(count).value > 1
 
+    @functools.cached_property
+    def mesh(self) -> str:
+        """The name of Shardy's mesh, if there is one. An empty one may stand beside it."""
+        meshes = [op.attributes for op in self.ops if name_of(op) == "mesh"]
+        return str(max(meshes, key=lambda x: len(str(x["mesh"])))["sym_name"]) if meshes else ""
+
     def entry_points(self) -> list[Any]:
         return [function for function in self._functions.values() if not self._calls[function]]
 
@@ -234,7 +240,9 @@ class Graph:
         if op not in self._enclosing:
             outers = self._calls[op] if name_of(op) == "func" else [op.parent.operation]
             names = ({name_of(outer), *self.enclosing(outer)} for outer in outers)
-            self._enclosing[op] = frozenset().union(*names)
+            # Without Shardy, only its name tells the body of a `shard_map`.
+            is_manual = name_of(op) == "func" and "shmap_body" in str(op.attributes["sym_name"])
+            self._enclosing[op] = frozenset(["manual_computation"] * is_manual).union(*names)
         return self._enclosing[op]
 
     def held(self, op: Any) -> Iterator[Any]:

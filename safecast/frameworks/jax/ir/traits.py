@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from safecast.frameworks.jax.ir.dtypes import is_float
+from safecast.frameworks.jax.ir.inlined import EITHER, Node
 from safecast.frameworks.jax.ir.ops import (
     attribute,
     body_ops,
@@ -26,7 +27,6 @@ from safecast.table.graph import UNKNOWN, Attribute
 if TYPE_CHECKING:
     from safecast.frameworks.jax.ir.bounds import Bounds
     from safecast.frameworks.jax.ir.graph import Graph
-    from safecast.frameworks.jax.ir.inlined import Node
 
 # A precondition must be proven, so here an op that we cannot classify counts as one of these.
 _EFFECTFUL = (*tagged("effects"), UNKNOWN)
@@ -81,8 +81,26 @@ def _counter_step(graph: Graph, op: Any) -> Attribute:
 
 
 def _divisor(graph: Graph, op: Any) -> Attribute:
+    places = graph.inlined.uses.get(op, ())
+    if places and all(len(own) == 2 and _avoids_zero(graph, own[1]) for own in places):
+        return ()
     value = graph.constant(op.operands[1]) if len(op.operands) == 2 else None
     return ("unknown" if value is None or math.isnan(value) else value,)
+
+
+def _avoids_zero(graph: Graph, node: Node) -> bool:
+    """`where(n == 0, 1, n)`, which jnp.remainder divides integers by."""
+    while node.name == "broadcast_in_dim" or node.name == EITHER:
+        node = node.operands[0]
+    if node.name != "select" or is_float(node.type.dtype):
+        return False
+    test, instead, n = node.operands
+    if test.name != "compare" or "eq" not in graph.attribute(test.op, "comparison_direction"):
+        return False
+    zero, one = (
+        splat_value(x.op) if x.name == "constant" else None for x in (test.operands[1], instead)
+    )
+    return n.may_be(test.operands[0]) and zero == 0 and one == 1
 
 
 def _is_by_power_of_two(graph: Graph, op: Any) -> bool:
@@ -156,15 +174,18 @@ def _scales(graph: Graph, op: Any) -> bool:
 def _common_factor(graph: Graph, op: Any) -> Attribute:
     """The size of a power of two by which both operands were scaled, in a product or quotient."""
 
-    def factors(value: Any) -> set[float]:
-        found = set()
-        for inner in filter(None, map(producer, [value, *(graph.aliases(value) or ())])):
-            if name_of(inner) in ("divide", "multiply") and _is_by_power_of_two(graph, inner):
-                numbers = filter(None, map(graph.constant, inner.operands))
-                found |= {abs(n if name_of(inner) == "multiply" else 1 / n) for n in numbers}
-        return found
+    def factors(node: Node) -> set[float]:
+        if node.name in (EITHER, *RESHAPING):
+            return set().union(*map(factors, node.operands))
+        if node.name not in ("divide", "multiply"):
+            return set()
+        scales = (x for x in node.operands[node.name == "divide" :] if x.is_foldable)
+        sizes = (x.least for x in map(graph.estimator.bounds, scales) if x.least == x.greatest)
+        powers = {size for size in sizes if math.frexp(size)[0] == 0.5}
+        return {1 / size if node.name == "divide" else size for size in powers}
 
-    return sorted(set.intersection(*map(factors, op.operands))) if len(op.operands) == 2 else ()
+    places = (own for own in graph.inlined.uses.get(op, ()) if len(own) == 2)
+    return sorted({size for left, right in places for size in factors(left) & factors(right)})
 
 
 def _counts_from_negative_zero(graph: Graph, op: Any) -> bool:
@@ -213,6 +234,12 @@ def _padding_looks_idle(graph: Graph, op: Any) -> bool:
         front > 0 and (count == 1 or (count - 1) * stride + (size - 1) * dilation + 1 == length)
         for length, count, front, size, stride, dilation in axes
     )
+
+
+def _windows_overlap(graph: Graph, op: Any) -> bool:
+    sizes = integers(op, "window_dimensions", ())
+    strides = integers(op, "window_strides", [1] * len(sizes))
+    return any(size > stride for size, stride in zip(sizes, strides, strict=False))
 
 
 def _pads_unit_axis(graph: Graph, op: Any) -> bool:
@@ -284,5 +311,6 @@ _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "shifts_softmax": _shifts_softmax,
     "straight": _is_straight,
     "value": _value,
+    "windows_overlap": _windows_overlap,
     "with_constant": _with_constant,
 }

@@ -12,6 +12,11 @@ from safecast.frameworks.jax.ir.builder import Site, Tensor, mlir_type
 from safecast.frameworks.jax.ir.dtypes import bits, integer_range, is_float, type_of
 from safecast.frameworks.jax.ir.graph import is_annotation
 from safecast.frameworks.jax.ir.ops import all_ops, attribute, body_ops, name_of
+from safecast.frameworks.jax.remedies.sharding import (
+    constrained,
+    constrained_for_gspmd,
+    whole_along,
+)
 from safecast.frameworks.jax.remedies.widening import WIDTH_BOUND, widen
 from safecast.frameworks.jax.vocabulary import ACCUMULATING, CONTROL_FLOW, MOVEMENT, tagged
 from safecast.table import TensorType
@@ -109,28 +114,17 @@ def _pinned(attributes: Any, position: int, x: Tensor) -> Tensor:
     """With the sharding of its packed twin. Else XLA would move that, as it is the smaller."""
     own = {} if attributes is None else ir.DictAttr(ir.ArrayAttr(attributes)[position])
     if "sdy.sharding" in own:
-        return _constrained(x, own["sdy.sharding"])
-    if "mhlo.sharding" in own:
-        target, sharding = ir.StringAttr.get("Sharding"), {"mhlo.sharding": own["mhlo.sharding"]}
-        return x.site.create("custom_call", x.type, x, call_target_name=target, **sharding)
-    return x
+        return constrained(x, own["sdy.sharding"])
+    return constrained_for_gspmd(x, own["mhlo.sharding"]) if "mhlo.sharding" in own else x
 
 
 def _pinned_as_result(main: Any, position: int, x: Tensor) -> Tensor:
     """XLA gathers a result whose shards are uneven, so such axes are gathered before packing."""
-    module = main.parent
-    meshes = [op for op in body_ops(module.regions[0]) if name_of(op) == "mesh"]
-    if (pinned := _pinned(attribute(main, "res_attrs"), position, x)) is not x or not meshes:
+    pinned = _pinned(attribute(main, "res_attrs"), position, x)
+    if pinned is not x or not x.site.graph.mesh:
         return pinned
-    count = ir.IntegerAttr(module.attributes["mhlo.num_partitions"]).value
-    axes = ", ".join("{}" if length % count else "{?}" for length in x.shape)
-    # An empty mesh may stand beside the real one.
-    mesh = max(meshes, key=lambda op: len(str(op.attributes["mesh"]))).attributes["sym_name"]
-    return _constrained(x, ir.Attribute.parse(f"#sdy.sharding<@{mesh}, [{axes}]>"))
-
-
-def _constrained(x: Tensor, sharding: Any) -> Tensor:
-    return x.site.create("sdy.sharding_constraint", x.type, x, sharding=sharding)
+    count = ir.IntegerAttr(main.parent.attributes["mhlo.num_partitions"]).value
+    return whole_along(x, [length % count > 0 for length in x.shape])
 
 
 def _is_whole_reducer(op: Any) -> bool:

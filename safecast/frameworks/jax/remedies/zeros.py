@@ -27,6 +27,10 @@ def keep_zero_sign(site: Site) -> None:
         site.map_results(lambda _, x: x.unless(x.compare("EQ", 0), x.apply("abs")))
     elif name_of(op) in ("add", "subtract") and not site.op.regions:
         disguise_operands(site)
+    elif name_of(op) == "add":  # XLA may drop the first value, which it takes for neutral
+        first = site.operands[1]
+        zero = first.unless(first.compare("NE", 0), 0).barrier()
+        site.map_results(lambda _, x: x + zero.broadcast(x.shape, ()))
 
 
 def _hidden_negative_zero(x: Tensor) -> Tensor:
