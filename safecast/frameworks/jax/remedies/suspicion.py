@@ -87,7 +87,8 @@ def only_if(site: Site, condition: Tensor, flags: Callable[[], Tensor]) -> Tenso
     tensor = TensorType("bool", site.result_type.shape)
     never = site.full(tensor, 0)
     branch = site.create_op("if", [never.value.type], [condition.value], regions=2)
-    for region, build in zip(branch.regions, (flags, lambda: never), strict=True):
+    builders: list[Callable[[], Tensor]] = [flags, lambda: never]
+    for region, build in zip(branch.regions, builders, strict=True):
         with site.building_in(ir.Block.create_at_start(region, [])):
             site.create_op("return", [], [build().value])
     return Tensor(site, branch.results[0])
