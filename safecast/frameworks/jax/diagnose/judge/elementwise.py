@@ -73,7 +73,8 @@ STEPS: Mapping[str, Function] = {
 }
 _NEVER_ROUNDS: Mapping[str, Function] = {
     "abs": np.abs, "complex": lambda real, imag: _complex(real, imag), "imag": np.imag,
-    "maximum": np.maximum, "minimum": np.minimum, "negate": np.negative, "real": np.real,
+    "maximum": lambda a, b: _chosen(a, b, 1), "minimum": lambda a, b: _chosen(a, b, -1),
+    "negate": np.negative, "real": np.real,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
 }  # fmt: skip
 _BITWISE: Mapping[str, Function] = {
@@ -157,6 +158,14 @@ def _special(op: Op, args: list[Bounded]) -> Bounded:
 
 def _largest(radii: list[Array]) -> Any:
     return functools.reduce(np.maximum, radii) if radii else None
+
+
+def _chosen(a: Array, b: Array, side: int) -> Array:
+    """The greater for side 1, and else the lesser. -0 is the lesser zero; NumPy gives either."""
+    chosen: Array = (np.maximum if side == 1 else np.minimum)(a, b)
+    if chosen.dtype.kind != "f":
+        return chosen
+    return np.where((a == 0) & (b == 0), side * (side * a + side * b), chosen)
 
 
 def _complex(real: Array, imag: Array) -> Array:
