@@ -28,7 +28,7 @@ def test_doctor_gives_each_rules_state_and_reason(cli):
     code, report = cli("doctor", "--json")
     rules = {rule["id"]: rule for rule in report["rules"]}
     assert (code, report["format"], rules[RULE]["state"]) == (0, 1, "active")
-    assert "SAFECAST_EXACT=1" in rules["float64-to-bfloat16-rounds-twice"]["reason"]
+    assert "SAFECAST_EXACT=1" in rules["divide-by-constant-rounds-twice"]["reason"]
     assert f"table     {report['table']}" in cli("doctor")[1]
 
 

@@ -9,7 +9,7 @@ import safecast
 from safecast.frameworks import all_frameworks
 
 ALWAYS_ON = "fnuz-next-after-zero"
-LAST_BIT = "float64-to-bfloat16-rounds-twice"
+LAST_BIT = "divide-by-constant-rounds-twice"
 ELSEWHERE = "apple-vm-bf16-convert"
 PACKAGE = Path(safecast.__file__).parent
 

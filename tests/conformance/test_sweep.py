@@ -69,7 +69,11 @@ def test_random_programs_give_the_references_answer_when_guarded(seed):
     assert [f"{r.cell}: {r.guarded}" for r in results if r.guarded.verdict != "right"] == []
 
 
-def test_a_last_bit_is_cured_only_in_the_exact_tier():
+def test_a_rule_of_the_exact_tier_cures_only_there(write, monkeypatch):
+    name = 'id = "integer-to-narrow-float-rounds-twice"'
+    rules = (CHECKOUT / "rules" / "jax_small_types.toml").read_text()
+    demoted = write("demoted.toml", rules.replace(name, f'{name}\ntier = "exact"'))
+    monkeypatch.setenv("SAFECAST_RULES", str(demoted))
     (default,), (exact,) = (run_cells([DOUBLE_ROUNDING], exact=e) for e in (False, True))
     assert (default.unguarded.verdict, default.guarded.verdict) == ("last-bit", "last-bit")
     assert (exact.unguarded.verdict, exact.guarded.verdict) == ("last-bit", "right")

@@ -15,7 +15,7 @@ import torch
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.calls import as_attribute, flattened, hint_of, truth
-from safecast.frameworks.torch.consequence import Consequences, rounds
+from safecast.frameworks.torch.consequence import AtenConsequences, rounds
 from safecast.frameworks.torch.fx_view import FxView, example, node_name, origin_of
 from safecast.frameworks.torch.vocabulary import ELEMENTWISE, MOVING, SCATTERS, VIEWS
 from safecast.table.graph import UNKNOWN, Attribute
@@ -79,8 +79,8 @@ class AtenGraph(FxView):
         return super().attribute(op, name)
 
     @functools.cached_property
-    def _consequences(self) -> Consequences:
-        return Consequences(self.ops)
+    def _consequences(self) -> AtenConsequences:
+        return AtenConsequences(self.ops)
 
     @functools.cached_property
     def _write_backs(self) -> dict[Any, Any]:

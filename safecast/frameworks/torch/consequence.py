@@ -29,7 +29,7 @@ _NEIGHBOURHOOD = 48
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-class Consequences:
+class AtenConsequences:
     def __init__(self, ops: Sequence[Any]) -> None:
         self._flags: dict[Any, int] = defaultdict(int)
         self._cancelled = {node for op in ops for node in _cancelled_by(op)}
