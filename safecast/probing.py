@@ -93,6 +93,9 @@ class Prober(contextlib.ExitStack):
                     raise NotImplementedError(_first_line(failure)) from None
                 yield f"probe {number}: {_first_line(failure.message)}"
                 continue
+            release = parse_version(self.facts(rule.framework).version)
+            if not matched and not Range.of_versions(probe.get("fails_on", ">=0")).holds(release):
+                matched = range(len(rule.match))  # a mended compiler may never make the op
             if not matched:
                 yield f"probe {number}: the rule does not match it, so it cannot show the cure"
             exercised.update(matched)

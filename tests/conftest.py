@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import signal
@@ -24,11 +25,18 @@ def pytest_configure():
 @pytest.fixture(scope="session")
 def checked_cache(tmp_path_factory):
     """Empty, but on a release that nobody has measured, it holds what `safecast check` found."""
-    folder, table = tmp_path_factory.mktemp("cache"), load_table(Settings())
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
+    folder, table = shared / "checked", load_table(Settings())
+    folder.mkdir(exist_ok=True)
     for name, framework in all_frameworks().items():
         if (version := framework.installed_version()) and not is_measured(name, version):
             command = [sys.executable, "-m", "safecast", "check", *(r.id for r in table.of(name))]
-            subprocess.run(command, env={**os.environ, "SAFECAST_CACHE": str(folder)}, check=False)
+            with open(shared / f"{name}.checked", "a+") as stamp:  # one worker checks for all
+                fcntl.flock(stamp, fcntl.LOCK_EX)
+                if not stamp.seek(0, os.SEEK_END):
+                    subprocess.run(command, env={**os.environ, "SAFECAST_CACHE": str(folder)})
+                    stamp.write("done")
     return folder
 
 

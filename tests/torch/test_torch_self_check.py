@@ -216,7 +216,9 @@ os.wait()
 
 def test_draws_are_checked_in_silence_in_a_forked_child(python, write):
     done = python("-Wignore", write("forking.py", FORKING), TORCHINDUCTOR_COMPILE_THREADS="2")
-    assert (done.stdout, done.stderr) == ("programs: 1 right; coverage 100%\n", "")
+    noise = [line for line in done.stderr.splitlines() if "No CUDA runtime is found" not in line]
+    noise = [line for line in noise if "triton not found" not in line]  # both are torch's own
+    assert (done.stdout, noise) == ("programs: 1 right; coverage 100%\n", [])
 
 
 def test_chaos_is_undecided_and_keeps_its_bits():

@@ -68,6 +68,7 @@ class FxView:
     def __init__(self, graph: Any) -> None:
         self.graph = graph
         self.ops = [node for node in graph.nodes if node.op in ("call_function", "call_method")]
+        self._threads = torch.get_num_threads()
 
     def name(self, op: Any) -> str:
         return node_name(op)
@@ -98,7 +99,7 @@ class FxView:
         return Call(node_name(op), {**{f"#{n}": x for n, x in enumerate(arguments)}, **options})
 
     def attribute(self, op: Any, name: str) -> Attribute:
-        return self.call(op).attribute(op, name)
+        return [self._threads] if name == "threads" else self.call(op).attribute(op, name)
 
     def line(self, op: Any) -> str | None:
         return line_of(op.meta.get("stack_trace"))
