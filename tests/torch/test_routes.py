@@ -236,6 +236,11 @@ def test_a_graph_whose_cure_fails_runs_uncompiled(monkeypatch):
         assert torch.compile(tenths)(ones()).tolist() == RIGHT
 
 
+def test_compiling_works_while_the_guard_follows_fast_math():
+    safecast.install(force="acl-conv-unzeroed-padding")
+    assert torch.compile(tenths)(ones()).tolist() == RIGHT
+
+
 def test_a_checkpoint_in_a_graph_that_runs_uncompiled_draws_once():
     def model(x, state):
         y = torch.utils.checkpoint.checkpoint(torch.dropout, x, 0.5, True, use_reentrant=False)

@@ -27,7 +27,8 @@ def attach(guard: Guard) -> Callable[[], None]:
         undo.callback(DISPATCHER.remove)
         DISPATCHER.apply(guard, Stages(guard, rules, EAGER_STAGES))
         fast = dataclasses.replace(now, features=now.features | {FAST_MATH})
-        if guard.active_rules(fast) != rules or FAST_MATH in now.features:
+        conditions = (condition for rule in guard.active_rules(fast) for condition in rule.when)
+        if FAST_MATH in now.features or any(FAST_MATH in x.features | x.lacks for x in conditions):
             _follow_fast_math(guard, undo)
         if (stages := Stages(guard, rules, COMPILE_STAGES)).rules:
             undo.callback(_CompileHook(guard, stages).detach)
@@ -35,8 +36,8 @@ def attach(guard: Guard) -> Callable[[], None]:
 
 
 def _follow_fast_math(guard: Guard, undo: contextlib.ExitStack) -> None:
-    def set_and_follow(original: Function, *arguments: Any) -> None:
-        original(*arguments)
+    def set_and_follow(original: Function, *arguments: Any, **options: Any) -> None:
+        original(*arguments, **options)
         with surviving("torch"):
             DISPATCHER.apply(guard, Stages(guard, guard.active_rules(guard.facts()), EAGER_STAGES))
 
