@@ -4,6 +4,7 @@ The result must be right, or refused with a line. A pair that torch itself canno
 """
 
 import concurrent.futures
+import copy
 import functools
 import re
 import tempfile
@@ -60,7 +61,9 @@ def from_the_cache(function, compile):
 
 
 def copies(inputs):
-    return on_tensors(lambda x: x.detach().clone().requires_grad_(x.requires_grad), inputs)
+    """Those that overlap still do."""
+    detached = on_tensors(lambda x: x.detach().requires_grad_(x.requires_grad), inputs)
+    return copy.deepcopy(detached)
 
 
 def under_vmap(function, compile):
@@ -100,15 +103,23 @@ def in_a_branch(function, compile):
     return functools.partial(compile(branch), torch.tensor(True))
 
 
-def saved_ahead(function, compile):
+def compiled_ahead(function, compile, then=lambda compiled: compiled):
     def call(*inputs):
         if compile is uncompiled:
             return function(*inputs)
         code = function.__func__  # the module that it is bound to cannot be saved
-        outer = torch.compile(lambda *given: code(None, *given), fullgraph=True)
-        return outer.aot_compile((tuple(copies(inputs)), {}))(*inputs)
+        compiled = torch.compile(code, fullgraph=True).aot_compile(((None, *copies(inputs)), {}))
+        return then(compiled)(None, *inputs)
 
     return call
+
+
+def saved_and_loaded(compiled):
+    with tempfile.TemporaryDirectory() as folder:
+        compiled.save_compiled_function(f"{folder}/saved")
+        torch.compiler.reset()
+        with open(f"{folder}/saved", "rb") as file:
+            return torch.compiler.load_compiled_function(file)
 
 
 def as_a_package(function, compile):
@@ -149,7 +160,8 @@ SLOW_ROUTES = {
     "dynamic": with_options(dynamic=True),
     "lite": with_options(mode="lite"),
     "freezing": with_options(options={"freezing": True}),
-    "aot_compile": saved_ahead,
+    "aot_compile": compiled_ahead,
+    "saved": functools.partial(compiled_ahead, then=saved_and_loaded),
     "cpp_wrapper": with_options(options={"cpp_wrapper": True}),
     "package": as_a_package,
 }

@@ -181,6 +181,9 @@ class AtenGraph(FxView):
             words.append("other_output")
             if all(len(chain) > 1 for chain in others):
                 words.append("copied_twice")
+        is_through_view = len(sources) > 1 and self._copied(op) is not sources[0]
+        if is_through_view and {"returned_input", "other_output"} & set(words):
+            words.append("viewed_copy")
         return words
 
     def _escapes(self, op: Any) -> Attribute:

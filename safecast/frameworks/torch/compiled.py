@@ -92,14 +92,15 @@ def _compile_guarded(compilation: Compilation, original: Function, call: Any) ->
             stack.enter_context(setting())
         compiled = original(*call.args, **call.kwargs)
     compilation.has_returned = True
-    if not private.is_called_by_dynamo():
-        return compiled
     if compilation.leaves_uncompiled:
         return _uncompiled(compilation)
+    if not private.is_called_as_by_dynamo(compilation.module):
+        return compiled
     compiled = watch_calls(compilation, compiled, call.args[1])
     if compilation.overlapping:
         compiled = while_overlap_holds(compilation, compiled, call.args[1])
-    return _finished_in_python(compilation, compiled) if compilation.attached else compiled
+    needs_python = compilation.overlapping or compilation.attached
+    return _finished_in_python(compilation, compiled) if needs_python else compiled
 
 
 def _uncompiled(compilation: Compilation) -> Function:
@@ -108,7 +109,7 @@ def _uncompiled(compilation: Compilation) -> Function:
 
 def _finished_in_python(compilation: Compilation, run: Function) -> Function:
     def serialize() -> None:
-        compilation.refuse("Its cure runs uncompiled, so the code cannot be saved.")
+        compilation.refuse("Its cure runs in Python, so the code cannot be saved.")
 
     run = with_results_attached(compilation, run) if compilation.attached else run
     return _with_serialize(run, serialize)

@@ -17,6 +17,7 @@ from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.stages import COMPILE_STAGES, EAGER_STAGES, Stages
 
 _INDUCTOR = private.COMPILE.partition(":")[0]
+_SAVED = private.LOAD_SAVED.partition(":")[0]
 _PACKAGES = private.PACKAGE_KEY.partition(":")[0]
 
 
@@ -54,6 +55,7 @@ class _CompileHook:
         self._lock = threading.RLock()
         private.forget_compiled_code()
         _after_import(_PACKAGES, self._keep_from_packages)
+        _after_import(_SAVED, self._watch_saved_code)
         _after_import(_INDUCTOR, self._wrap_all)
 
     def detach(self) -> None:
@@ -70,6 +72,15 @@ class _CompileHook:
         if private.exists(private.LOAD_PACKAGE):  # since 2.9
             self._wrap(private.LOAD_PACKAGE, lambda *_: None)
             self._wrap(private.PACKAGE_KEY, lambda original, fn: f"{original(fn)}-safecast")
+
+    def _watch_saved_code(self) -> None:
+        def load(original: Function, *arguments: Any, **options: Any) -> Function:
+            from safecast.frameworks.torch.saved_code import watch_saved
+
+            return watch_saved(self._guard, self._stages, original(*arguments, **options))
+
+        if private.exists(private.LOAD_SAVED):
+            self._wrap(private.LOAD_SAVED, load)
 
     def _wrap_all(self) -> None:
         if self._undo is None:

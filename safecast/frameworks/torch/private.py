@@ -38,14 +38,15 @@ SAVE_CODE = (
 )
 PACKAGE_KEY = "torch._dynamo.package:CompilePackage.source_id_from_fn"
 LOAD_PACKAGE = "torch._dynamo.package:DiskDynamoCache.load"
+LOAD_SAVED = "torch._functorch._aot_autograd.aot_autograd_result:deserialize_bundled_cache_entry"
 DIFFERENTIATE = "torch.autograd:grad"
 SET_PRECISION = "torch._C:_set_fp32_precision_setter"
 
 
 def exists(place: str) -> bool:
     module, _, path = place.partition(":")
-    owner, _, name = path.rpartition(".")
-    return hasattr(getattr(sys.modules[module], owner, None), name)
+    names = path.split(".")
+    return bool(functools.reduce(lambda x, y: getattr(x, y, None), names, sys.modules[module]))
 
 
 def wrap(place: str, wrapper: Function) -> Callable[[], None]:
@@ -178,6 +179,11 @@ def is_restart(error: BaseException) -> bool:
 def is_called_by_dynamo() -> bool:
     has_id = torch._guards.CompileContext.current_compile_id() is not None
     return has_id and not is_ahead_of_time()
+
+
+def is_called_as_by_dynamo(module: Any) -> bool:
+    """Whether the graph's code will be a Python function of flat inputs, as `aot_compile`'s too."""
+    return is_called_by_dynamo() or (hasattr(module, "_backend_id") and not is_ahead_of_time())
 
 
 def is_ahead_of_time() -> bool:

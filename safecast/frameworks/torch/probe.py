@@ -103,7 +103,16 @@ def _compiled(function: Any, probe: Probe) -> Any:
         raise SafecastError("a probe's options are numbers, true or false")
     if missing := options.keys() - private.known_options(options).keys():
         raise NotImplementedError(f"this torch has no option {min(missing)}")
+    if probe.get("in_branch"):
+        function = _in_branch(function)
     return torch.compile(function, dynamic=probe.get("dynamic"), options=dict(options) or None)
+
+
+def _in_branch(function: Any) -> Any:
+    def branch(*inputs: Any) -> Any:
+        return function(*inputs)
+
+    return lambda *inputs: torch.cond(inputs[0].isnan().any(), branch, branch, inputs)
 
 
 def _run_call(probe: Probe, plain: Any, tested: Any, names: dict[str, Any]) -> str | None:

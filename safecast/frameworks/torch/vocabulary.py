@@ -133,7 +133,7 @@ _ATTRIBUTES = {
     ),
     "consequence": AttributeSpec(words=("cancellation", "decision", "widening")),
     "copy_of": AttributeSpec(
-        words=_words("changed_input copied_twice other_output returned_input")
+        words=_words("changed_input copied_twice other_output returned_input viewed_copy")
     ),
     "destination": AttributeSpec(
         words=_words("overwritten temporary unchanged_input written_back"), ops=SCATTERS
@@ -234,7 +234,7 @@ VOCABULARY = Vocabulary(
     probe_optional={
         "inputs": list[str],
         **dict.fromkeys(("program", "expect", "holds"), str),
-        **dict.fromkeys(("compiled", "gradient", "dynamic"), bool),
+        **dict.fromkeys(("compiled", "gradient", "dynamic", "in_branch"), bool),
         "autocast": frozenset({"bfloat16", "float16"}),
         "options": dict,
         "usage": frozenset({"refill", "second-gradient", "tangent"}),

@@ -107,7 +107,7 @@ def while_overlap_holds(compilation: Compilation, compiled: Any, examples: Seque
     def call(*inputs: Any) -> Any:
         return (compiled if placement(inputs) == traced else plain)(*inputs)
 
-    return private.in_place_of(compiled, call)
+    return call
 
 
 def set_options(
