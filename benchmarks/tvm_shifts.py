@@ -1,4 +1,4 @@
-"""What the guard costs a kernel that does nothing but shift: guarded time over unguarded.
+"""What the guard costs a kernel that does nothing but shift: guarded (floor) over unguarded time.
 
 python tools/lab.py native apache-tvm==0.27.0.post1 -- benchmarks/tvm_shifts.py
 """
@@ -28,26 +28,35 @@ def build_both(op, dtype, target, size, constant=None):
     return unguarded, guarded
 
 
-def ratio(op, dtype, target, size):
+def build_floor(op, dtype, target, size):
+    """The least that any cure adds: one comparison and one choice, of values already loaded."""
+    unsigned = f"u{dtype.lstrip('u')}"
+    value, amount = tirx.Var("value", dtype), tirx.Var("amount", dtype)
+    is_within = amount.astype(unsigned) < tirx.const(8 * np.dtype(dtype).itemsize, unsigned)
+    choice = tirx.Select(is_within, op(value, amount), tirx.const(0, dtype))
+    a, b = (te.placeholder((size,), dtype, name) for name in "ab")
+    out = te.compute((size,), lambda i: tirx.Let(value, a[i], tirx.Let(amount, b[i], choice)))
+    return tirx.build(te.create_prim_func([a, b, out]), target)
+
+
+def ratios(op, dtype, target, size):
     """Half of the amounts are out of range, at random, so that a branch would cost dearly."""
     data = np.random.default_rng(0).integers(0, 16 * np.dtype(dtype).itemsize, size).astype(dtype)
     tensors = [tvm.runtime.tensor(data) for _ in range(3)]
     rounds, calls = (300, 20) if size == SIZES[0] else (10, 1)
-    timers = [
-        kernel.time_evaluator("main", tvm.cpu(), number=calls)
-        for kernel in build_both(op, dtype, target, size)
-    ]
-    unguarded, guarded = np.min([[t(*tensors).min for t in timers] for _ in range(rounds)], axis=0)
-    return guarded / unguarded
+    kernels = (*build_both(op, dtype, target, size), build_floor(op, dtype, target, size))
+    timers = [kernel.time_evaluator("main", tvm.cpu(), number=calls) for kernel in kernels]
+    times = np.min([[t(*tensors).min for t in timers] for _ in range(rounds)], axis=0)
+    return f"{times[1] / times[0]:.2f} ({times[2] / times[0]:.2f})"
 
 
 def main():
     this_cpu = tvm.target.codegen.llvm_get_system_cpu()
     targets = {"llvm": "llvm", this_cpu: {"kind": "llvm", "mcpu": this_cpu}}
-    print(f"{'':32}", *(f"{dtype:>6}" for dtype in DTYPES))
+    print(f"{'':32}", *(f"{dtype:>11}" for dtype in DTYPES))
     for (name, target), size, op in itertools.product(targets.items(), SIZES, OPS):
-        ratios = (f"{ratio(op, dtype, target, size):6.2f}" for dtype in DTYPES)
-        print(f"{f'{name}, {size}, {op.__name__}':32}", *ratios, flush=True)
+        row = (ratios(op, dtype, target, size) for dtype in DTYPES)
+        print(f"{f'{name}, {size}, {op.__name__}':32}", *row, flush=True)
     kernels = [
         build_both(op, dtype, "llvm", SIZES[0], constant=3) for op in OPS for dtype in DTYPES
     ]

@@ -18,6 +18,7 @@ from tools.matrix import TABLE
 torch = pytest.importorskip("torch", reason="torch is not installed")
 with warnings.catch_warnings(action="ignore"):  # torch warns of its own code
     from torch._inductor.compile_fx import compile_fx as bound_before_install
+from torch.autograd.forward_ad import unpack_dual  # noqa: E402
 from torch.testing._internal.two_tensor import TwoTensor  # noqa: E402
 from torch.utils._pytree import tree_map_only  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
@@ -128,8 +129,9 @@ def as_a_package(function, compile):
             return function(*inputs)
 
     def call(*inputs):
-        if any(getattr(x, "requires_grad", False) for x in inputs):
-            raise NotImplementedError("a package has no gradient")
+        tensors = list(filter(torch.is_tensor, inputs))
+        if any(x.requires_grad or unpack_dual(x).tangent is not None for x in tensors):
+            raise NotImplementedError("a package has no derivative")
         if compile is uncompiled:
             return function(*inputs)
         with tempfile.TemporaryDirectory() as folder:
