@@ -103,6 +103,13 @@ for axis, (name, reduction) in itertools.product(
     }.items(),
 ):
     PROGRAMS[f"{name} along {axis}"] = (lambda x, f=reduction, axis=axis: f(x, axis), HOLED)
+for dtype, scatter in itertools.product(("i1", "u2", "u4"), (lax.scatter, lax.scatter_add)):
+    at = np.array([[2], [np.iinfo(dtype).max], [0]], dtype)
+    layout = lax.ScatterDimensionNumbers((), (0,), (0,))
+    PROGRAMS[f"{scatter.__name__} at {dtype}"] = (
+        lambda x, f=scatter, at=at, layout=layout: f(x, at, x[:3], layout, mode="drop"),
+        LINE,
+    )
 for dtype in ("int2", "uint2"):
     for name, function in {
         "gather": lambda x: whole(x),

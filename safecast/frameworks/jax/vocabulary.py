@@ -262,6 +262,7 @@ _REMEDIES = {
         "dynamic_update_slice scatter", "barriers.update_from_memory", "the update in memory"
     ),
     "widen": RemedySpec("widening.widen", "wider arithmetic", ops=_RETYPABLE),
+    "int32-indices": _for("scatter", "indexing.int32_indices", "a cast of the indices"),
     "widen-indices": _for("scatter", "indexing.widen_indices", "wider indices"),
     "widen-to-bytes": RemedySpec(
         "widening.widen_to_bytes",

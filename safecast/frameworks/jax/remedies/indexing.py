@@ -46,6 +46,14 @@ def widen_indices(site: Site) -> None:
     site.set_operand(position, _at_least_32_bits(site.operands[position]))
 
 
+def int32_indices(site: Site) -> None:
+    """Exact for an array of under 2**30 elements: an index that is cut stays out of range."""
+    position = len(site.operands) // 2
+    index = _at_least_32_bits(site.operands[position])
+    least = max(integer_range(index.dtype)[0], -(2**30))
+    site.set_operand(position, index.clamp(least, 2**30).convert("int32"))
+
+
 def _at_least_32_bits(index: Tensor) -> Tensor:
     """XLA computes bounds and sums in the index's own type."""
     return index.convert("int32") if bits(index.dtype) < 32 else index
