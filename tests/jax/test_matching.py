@@ -120,7 +120,7 @@ def test_a_cured_reduction_keeps_its_operand_out_of_memory(function, x):
 def test_a_precondition_holds_for_a_pattern_that_omits_it(write, shipped_text):
     text = shipped_text("branch-in-reducer").split("match = ")
     rule = text[0] + 'match = { op = "case" }\n' + text[1].partition("\n")[2]
-    safecast.install(rules=write("mine.toml", rule))
+    safecast.install(rules=write("mine.toml", rule), force="branch-in-reducer")
     called = []
     branches = [lambda n=n: jax.debug.callback(lambda: called.append(n)) or n for n in range(3)]
     assert jax.jit(lambda i: lax.switch(i, branches))(1) == 1
