@@ -58,8 +58,10 @@ def mutant(seed: str, probe: Mapping[str, Any]) -> BlockCase:
             for own, t in zip(probe.get("inputs", []), types, strict=True)
         ]
     function, may_vary = as_function(text), "stablehlo.while" not in text
+    reads = chance.random() < 0.4 and "dynamic_update_slice" in text
+    arrays = [_varied(array) for array in arrays] if reads else arrays
     case, _ = trace(lambda feed: _in_context(Draw(seed, feed, graphs.MOVES), function, arrays))
-    if chance.random() < 0.4:
+    if reads:
         case = _with_reads(chance, case)
     for number in range(chance.choice((0, 1, 1, 2))):
         case = _with_insertion(f"{seed} {number}", case, may_vary)
@@ -68,6 +70,13 @@ def mutant(seed: str, probe: Mapping[str, Any]) -> BlockCase:
 
 def _number(given: Any) -> Any:
     return complex(given) if isinstance(given, str) else given
+
+
+def _varied(array: Array) -> Array:
+    """A read from the wrong place does not show where all elements are alike."""
+    if array.size < 2 or (array != array.flat[0]).any():
+        return array
+    return (np.arange(array.size) % 7 + 1).reshape(array.shape).astype(array.dtype)
 
 
 def _with_kin(chance: random.Random, text: str, families: tuple[tuple[str, ...], ...]) -> str:
