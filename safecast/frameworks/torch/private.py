@@ -45,8 +45,10 @@ SET_PRECISION = "torch._C:_set_fp32_precision_setter"
 
 def exists(place: str) -> bool:
     module, _, path = place.partition(":")
-    names = path.split(".")
-    return bool(functools.reduce(lambda x, y: getattr(x, y, None), names, sys.modules[module]))
+    found: object = sys.modules[module]
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found is not None
 
 
 def wrap(place: str, wrapper: Function) -> Callable[[], None]:
