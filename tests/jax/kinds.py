@@ -152,6 +152,19 @@ def add_loop_kinds():
         ("computed bound", lambda i: i >= lax.neg(np.uint8(4)), lambda i: i + np.uint8(255)),
     ):
         kind(f"countdown with {name}", trips(np.uint8(255), goes_on, step), 0, right=4)
+    for name, test in (
+        ("a call", jax.jit(lambda i, last: i > last)),
+        ("an idle and", lambda i, last: (i > last) & True),
+        ("a choice of bools", lambda i, last: jnp.where(i > last, True, False)),
+        ("a test for true", lambda i, last: jnp.equal(i > last, True)),
+        ("a test for false", lambda i, last: jnp.not_equal(False, i > last)),
+    ):
+        goes_on = functools.partial(lambda test, i: test(i, np.uint8(251)), test)
+        countdown = trips(np.uint8(255), goes_on, lambda i: i + np.uint8(255))
+        kind(f"countdown that ends by {name}", countdown, 0, right=4)
+        goes_on = functools.partial(lambda test, i: test(np.int8(120), i), test)
+        wrapping = trips(np.int8(100), goes_on, lambda i: i + 100)
+        kind(f"wrapping count that ends by {name}", wrapping, 0, right=13)
     kind("empty inclusive loop", trips(4, lambda i: i <= 3, lambda i: i + 2), 0, right=0)
     kind(
         "int8 counter wraps", trips(np.int8(100), lambda i: i < 120, lambda i: i + 100), 0, right=13

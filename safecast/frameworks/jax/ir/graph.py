@@ -256,19 +256,23 @@ class Graph:
 
     def _find_counter(self, loop: Any) -> Counter | None:
         (verdict,), carried = self._returned_by(loop)
-        test = producer(verdict)
-        if test is None or name_of(test) != "compare":
-            return None
         tested, stepped = (list(region.blocks[0].arguments) for region in loop.regions)
-        left, right = test.operands
-        for value, limit in ((left, right), (right, left)):
-            while len(sources := self._standing_for(value, tested)) == 1:
-                (value,) = sources
-            if value in tested and (bound := self._folded(limit)) is not None:
-                position = tested.index(value)
-                if step := self._offset(carried[position], stepped[position]):
-                    return Counter(self._folded(loop.operands[position]), step, bound)
+        for left, right in self._compared_for(verdict, tested):
+            for value, limit in ((left, right), (right, left)):
+                origins = [x for x in self._origins(value, tested) if x in tested]
+                if origins and (bound := self._folded(limit)) is not None:
+                    position = tested.index(origins[0])
+                    if step := self._offset(carried[position], stepped[position]):
+                        return Counter(self._folded(loop.operands[position]), step, bound)
         return None
+
+    def _compared_for(self, verdict: Any, arguments: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """The operands of each comparison that XLA may reduce a loop's condition to."""
+        for op in filter(None, map(producer, self._origins(verdict, arguments))):
+            if name_of(op) == "compare":
+                yield list(op.operands)
+            elif name_of(op) == "not":
+                yield from self._compared_for(op.operands[0], arguments)
 
     def _folded(self, value: Any, depth: int = 3) -> float | None:
         """As `constant`, and NaN for what a few ops compute from constants."""
@@ -281,9 +285,14 @@ class Graph:
         ]
         return math.nan if known and all(known) else None
 
-    def _standing_for(self, value: Any, arguments: Sequence[Any]) -> list[Any]:
-        """The last, since that is the update if an op overwrites all of an array."""
-        return [] if value in arguments else (self.aliases(value) or [])[-1:]
+    def _origins(self, value: Any, arguments: Sequence[Any]) -> Iterator[Any]:
+        """What `value` may stand for, followed no further back than `arguments`."""
+        found = [value]
+        for each in found:
+            if each not in arguments and (sources := self.aliases(each)):
+                found += [source for source in sources if source not in found]
+            else:
+                yield each
 
     def _offset(self, value: Any, origin: Any) -> float | None:
         """The constant `value - origin`."""

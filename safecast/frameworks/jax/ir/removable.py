@@ -42,7 +42,14 @@ def remainder_of(graph: Graph, op: Any, name: str) -> list[Any]:
     if name == "select":
         chooser, first, second = op.operands
         choices = ((first, 1), (second, 0))
-        return [value for value, when in choices if first == second or graph.may_be(chooser, when)]
+        kept = [value for value, when in choices if first == second or graph.may_be(chooser, when)]
+        repeats = chooser.type == first.type and all(graph.may_be(*choice) for choice in choices)
+        return [*kept, chooser] if repeats else kept
+    if name == "compare" and graph.type_of(op.operands[0]).dtype == "bool":
+        (left, right), directions = op.operands, graph.attribute(op, "comparison_direction")
+        neutrals = [number for word, number in (("eq", 1), ("ne", 0)) if word in directions]
+        pairs = [(left, right), (right, left)]
+        return [kept for kept, other in pairs if any(graph.may_be(other, n) for n in neutrals)]
     if name in _UNDONE_BY:
         (source,), wanted = op.operands, op.results[0].type
         if source.type == wanted and name.endswith("convert"):
