@@ -74,6 +74,9 @@ def add_nan_kinds():
     kind("square at least zero", lambda x: x * x >= 0, x)
     kind("exponential at least zero", lambda x: jnp.exp(x) >= 0, x, right=[False, True])
     kind("zero at most a maximum", lambda x: lax.le(0.0, jnp.maximum(x, 0)), x, right=[False, True])
+    kind("at least a slice of computed zeros",
+         lambda x, i: abs(x) >= lax.dynamic_slice(jnp.tile(jnp.log(jnp.ones(2)), 2), (i,), (2,)),
+         x, 1, right=[False, True])  # fmt: skip
     kind("scalar at least zero", lambda x: abs(x) >= 0, x[0])
     for dtype in (np.float32, np.float16, ml_dtypes.bfloat16):
         grid = np.ones((64, 128), dtype)
@@ -336,6 +339,12 @@ def add_softmax_kinds():
     masked = np.where(mask, short * 0.3, -np.inf)
     kind("causal softmax", lambda x: jax.nn.softmax(jax.numpy.where(mask, x * 0.3, -np.inf)), short,
          right=masked == masked.max(1, keepdims=True))  # fmt: skip
+
+    def shifted(x, margin):
+        return jnp.exp(x * 0.3 - ((x * 0.3).max(1, keepdims=True) + margin))
+
+    kind("shift by a maximum and a margin", shifted, x, np.float32(1),
+         right=x == x.max(1, keepdims=True))  # fmt: skip
     kind("log-softmax of a product", lambda x: jax.nn.log_softmax(x * 0.3).max(1), x, right=[0] * 8)
 
 

@@ -102,6 +102,10 @@ CASES = {
                               [-ZEROS[:1], ZEROS[0]], False),
     "long maximum of zeros": (lambda x: jnp.signbit(x.at[1:].mul(-1).max()), [ZEROS], False),
     "long minimum of zeros": (lambda x: jnp.signbit(x.min()), [np.append(-ZEROS[:1], ZEROS)], True),
+    "pole at a sum of one": (lambda y: 1 / lax.reduce(y, 0.0, lambda a, b: a + b, [0]),
+                             [f32(-0.0)], np.inf),
+    "pole at a window of one": (lambda y: 1 / lax.reduce_window(y, 0.0, lax.add, [1], [1], "VALID"),
+                                [f32(-0.0, 1)], [np.inf, 1]),
     "count from -0": (lambda x: 1 / (x * f32(-0.0, 1, 2)), [f32(1, 1, 1)], [-np.inf, 1, 0.5]),
 }  # fmt: skip
 

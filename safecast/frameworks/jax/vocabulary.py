@@ -134,7 +134,7 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     # Worked out by ir/traits.py.
     **_numbers_of("add subtract", "common_factor"),
     **_numbers_of("constant", "magnitude value"),
-    **_numbers_of("reduce", "reduced_length"),
+    **_numbers_of("reduce reduce_window", "reduced_length"),
     **_numbers_of("while", "counter_step"),
     **_truths_of("dynamic_update_slice scatter", "overwrites_its_source"),
     **_truths_of("divide multiply", "by_power_of_two scales"),

@@ -257,6 +257,8 @@ def _has_idle_stride(graph: Graph, op: Any) -> bool:
 
 
 def _reduced_length(graph: Graph, op: Any) -> Attribute:
+    if name_of(op) == "reduce_window":
+        return (math.prod(integers(op, "window_dimensions", ())),)
     if name_of(op) != "reduce":
         return ()
     before, after = (graph.type_of(value).size for value in (op.operands[0], op.results[0]))

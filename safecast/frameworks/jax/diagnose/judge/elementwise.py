@@ -121,7 +121,9 @@ def evaluate(op: Op, args: list[Bounded]) -> Bounded:
         raise NotImplementedError
     if name in STEPS:
         value = STEPS[name](args[0].value)
-        return settled(value, _spread(STEPS[name], value, args))
+        # As with any overflow, excess precision decides: float8_e3m4 ends at 15.5.
+        overflows = np.isfinite(value) & (np.abs(value) > precision_of(dtype).largest)
+        return settled(value, _spread(STEPS[name], value, args)).unknown_where(overflows)
     if name == "remainder":
         rest = np.asarray(np.fmod(args[0].value, args[1].value))
         is_lacking = ~is_representable(rest, op.results[0].type.dtype)  # a zero or a NaN may be
