@@ -139,6 +139,7 @@ def test_nan_must_survive_a_maximum():
         lambda x: lax.reduce(x, 0.0, lax.sub, [0]),
         lambda x: lax.reduce(x[:, None], 9.0, lax.max, [1]),
         lambda x: jnp.zeros(1).at[jnp.zeros(3, int)].set(x),
+        lambda x: jnp.ceil(jnp.maximum(x, 15.5).astype("float8_e3m4")),
     ],
     ids=[
         "convert out of range",
@@ -146,6 +147,7 @@ def test_nan_must_survive_a_maximum():
         "order-dependent reduction",
         "no identity",
         "racing writes",
+        "ceiling past the range",
     ],
 )
 def test_what_the_specification_leaves_open_is_not_judged(function):
