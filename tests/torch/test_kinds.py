@@ -53,6 +53,10 @@ KINDS = {
         "x = distinct(9); at = tensor([2]); new = ones(1).int()",
         "y = x.flip(0); y.view(int32).index_put_((at,), new); y",
     ),
+    "argmax of two layouts": (
+        "x = distinct(7, 4, 3, 5); y = integers(7, 3, 5, 4).permute(0, 3, 1, 2)",
+        "(x + y / 16).argmax(), (y / 16 + x).double().argmin(keepdim=True)",
+    ),
     "argmin of halves": ("x = distinct(3, 7).half()", "(x.t() + 1).argmin(keepdim=True)"),
     "bytes by row": ("x = (distinct(3, 40) + 7).byte()", "x.amin(1), (-x.char()).amax(1)"),
     "sinh near overflow": ("x = repeated(89.0, -89.0)", "sinh(x), i0(x)"),

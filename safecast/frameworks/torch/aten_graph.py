@@ -374,7 +374,6 @@ _ATTRIBUTES: Mapping[str, Callable[[AtenGraph, Any], Attribute]] = {
     "escapes": AtenGraph._escapes,
     "follows_permutation": _follows_permutation,
     "has_gaps": _has_gaps,
-    "in_updating_graph": lambda view, op: truth(view._write_backs),
     "last_axis": _last_axis,
     "memory_budget": lambda view, op: [view._memory_budget],
     "of_product": lambda view, op: truth(origin_of(op) in _ADDING_A_PRODUCT),

@@ -63,6 +63,7 @@ def _tile(original: Function, selector: Any, bodies: list[Any], sizes: list[Any]
             "reduces": truth(axes[0] < len(kept) <= axes[1]),
             "nested": truth(axes[0] + 1 < len(kept)),
             "accumulates": truth(any(map(private.loop_accumulates, nodes))),
+            "flattens_index": truth(len(reduced) > 1 and any(map(private.loop_finds_index, nodes))),
         }
 
     return (steps[1:], axes[1:], *chosen[2:]) if _is_declined("tile_2d", describe) else chosen

@@ -350,6 +350,12 @@ def loop_accumulates(node: Any) -> bool:
     return any("atomic_add" in (*store.args, *store.kwargs.values()) for store in stores)
 
 
+def loop_finds_index(node: Any) -> bool:
+    """True if it holds a reduction such as argmax."""
+    reductions = node._body.root_block.graph.find_nodes(op="call_method", target="reduction")
+    return any(str(word).startswith("argm") for each in reductions for word in each.args[1:4])
+
+
 def loop_of(function: Any) -> Any:
     """The scheduler's node for which `function` generates code; None in a template."""
     arguments = getattr(getattr(function, "original_fn", function), "args", ())

@@ -117,7 +117,7 @@ _ATTRIBUTES = {
     **dict.fromkeys(
         _words("""
             biased_mask broadcasts_dynamic by_constant covers_operand divided_size equal_strides
-            escapes finite follows_permutation has_gaps in_updating_graph last_axis leaves_autocast
+            escapes finite follows_permutation has_gaps last_axis leaves_autocast
             needs_gradient of_product of_temporary_view offset on_changed_input one_column
             returns_input rounds rounds_scale shares_writes training writes_tracked_view
             written_through
@@ -125,7 +125,7 @@ _ATTRIBUTES = {
         TRUTH,
     ),
     **dict.fromkeys(
-        _words("accumulates mutates nested ragged reduces tiled"),
+        _words("accumulates flattens_index mutates nested ragged reduces tiled"),
         AttributeSpec(words=TRUTH.words, ops=_LOOPS),
     ),
     **dict.fromkeys(
