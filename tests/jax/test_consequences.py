@@ -106,6 +106,18 @@ CASES = {
                              [f32(-0.0)], np.inf),
     "pole at a window of one": (lambda y: 1 / lax.reduce_window(y, 0.0, lax.add, [1], [1], "VALID"),
                                 [f32(-0.0, 1)], [np.inf, 1]),
+    "pole at a zero that a branch may give": (
+        lambda y: 1 / (lax.cond(y[1] > 0, lambda: y[0], lambda: 0.0) + 0.0),
+        [f32(-0.0, 1)], np.inf),
+    "angle of a folded maximum": (
+        lambda y: jnp.arctan2(jax.jit(lax.max)(f32(0, -0.0), f32(-0.0, 0)), y) > 0,
+        [f32(-1, -1)], [True, True]),
+    "angle of a folded clamp": (
+        lambda y: jnp.arctan2(jax.jit(lax.clamp)(f32(0, -0.0), f32(-0.0, 0), f32(5, 5)), y) > 0,
+        [f32(-1, -1)], [True, True]),
+    "common factor behind a pad": (
+        lambda x, y: lax.pad(x * 0.5, y[0], [(1, 0, 0)])[1:] + y * 0.5,
+        [f16(65504), f16(65504)], [65504]),
     "count from -0": (lambda x: 1 / (x * f32(-0.0, 1, 2)), [f32(1, 1, 1)], [-np.inf, 1, 0.5]),
 }  # fmt: skip
 

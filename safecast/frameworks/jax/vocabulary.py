@@ -236,7 +236,7 @@ _REMEDIES = {
         "maximum minimum", "nans.keep_nan_by_order", "nothing beside a constant, else a select"
     ),
     "keep-zero-sign": _for(
-        "add constant maximum minimum reduce reduce_window subtract",
+        "add clamp constant maximum minimum reduce reduce_window subtract",
         "zeros.keep_zero_sign",
         "a few instructions",
     ),

@@ -64,7 +64,7 @@ class Consequences:
             "decision": flags & (_STEP | _TEST) or (flags & _SIGN and node.name in _SUMS),
             "cancellation": node in self._cancelled,
             "zero_sign": flags & _ANGLE,
-            "pole": flags & _POLE and not (node.is_foldable or _adds_to_a_sum(node)),
+            "pole": flags & _POLE and not (self._is_nonzero_constant(node) or _adds_to_a_sum(node)),
             "reciprocal_range": node.name == "divide" and self._has_extreme_divisor(node),
             "product_range": node.name == "divide" and self._merges_out_of_range(node),
         }
@@ -117,6 +117,10 @@ class Consequences:
         if any(other in self._rounded for other in others):
             own &= ~_TEST
         return own | _POLE if has_pole else own
+
+    def _is_nonzero_constant(self, node: Node) -> bool:
+        bounds = self._estimator.bounds(node) if node.is_foldable else None
+        return bounds is not None and (bounds.low > 0 or bounds.high < 0)
 
     def _has_no_negative_zero(self, node: Node) -> bool:
         if node.name in ("clamp", "maximum"):
@@ -187,10 +191,10 @@ def _quotients(node: Node) -> list[Node]:
         is_view = x.name in _MOVING and x.operands[0].type.size == x.type.size
         return is_view or x.name in (EITHER, "convert", "negate")
 
-    return [x for x in _upstream(node, is_removable) if x.name == "divide"]
+    return [x for x in upstream(node, is_removable) if x.name == "divide"]
 
 
-def _upstream(start: Node, passes: Callable[[Node], bool]) -> list[Node]:
+def upstream(start: Node, passes: Callable[[Node], bool]) -> list[Node]:
     """The nearest computed floats, each before those that it is made from."""
     found = [start]
     for node in found:
@@ -214,13 +218,13 @@ def _cancelled_by(user: Node) -> Iterator[Node]:
         return x.name in _EXACT or x.name in _ARITHMETIC or _selects(x)
 
     def between(side: Node, other: Node) -> Iterator[Node]:
-        sources = set(_upstream(other, is_scaled))
-        chain = _upstream(
+        sources = set(upstream(other, is_scaled))
+        chain = upstream(
             side, lambda x: x not in sources and (is_pointwise(x) or x.name in _REDUCING)
         )
         # A sum has rounded already, so x - x.mean() is no such case.
         for x in chain:
-            if x not in sources and sources.intersection(_upstream(x, is_pointwise)):
+            if x not in sources and sources.intersection(upstream(x, is_pointwise)):
                 yield x
 
     yield from between(*user.operands)

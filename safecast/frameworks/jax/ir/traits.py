@@ -21,7 +21,7 @@ from safecast.frameworks.jax.ir.ops import (
     producer,
     splat_value,
 )
-from safecast.frameworks.jax.vocabulary import RESHAPING, tagged
+from safecast.frameworks.jax.vocabulary import MOVEMENT, RESHAPING, tagged
 from safecast.table.graph import UNKNOWN, Attribute
 
 if TYPE_CHECKING:
@@ -173,10 +173,13 @@ def _scales(graph: Graph, op: Any) -> bool:
 
 def _common_factor(graph: Graph, op: Any) -> Attribute:
     """The size of a power of two by which both operands were scaled, in a product or quotient."""
+    from safecast.frameworks.jax.ir.consequence import upstream
 
     def factors(node: Node) -> set[float]:
-        if node.name in (EITHER, *RESHAPING):
-            return set().union(*map(factors, node.operands))
+        moved = upstream(node, lambda x: x.name == EITHER or x.name in MOVEMENT)
+        return set().union(*map(own_factors, moved))
+
+    def own_factors(node: Node) -> set[float]:
         if node.name not in ("divide", "multiply"):
             return set()
         scales = (x for x in node.operands[node.name == "divide" :] if x.is_foldable)

@@ -25,7 +25,7 @@ def keep_zero_sign(site: Site) -> None:
         site.map_results(lambda _, x: x.unless(x.compare("EQ", 0), _hidden_negative_zero(x)))
     elif name_of(op) in ("add", "subtract") and _adds_positive_zero(site):
         site.map_results(lambda _, x: x.unless(x.compare("EQ", 0), x.apply("abs")))
-    elif name_of(op) in ("add", "subtract") and not site.op.regions:
+    elif name_of(op) in ("add", "clamp", "subtract") and not site.op.regions:
         disguise_operands(site)
     elif name_of(op) == "add":  # XLA may drop the first value, which it takes for neutral
         first = site.operands[1]
