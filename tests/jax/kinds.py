@@ -115,6 +115,21 @@ def add_indexing_kinds():
          x.reshape(20, 20), np.array([30, 4]), right=19 * 20 + 5)  # fmt: skip
 
 
+def add_scaled_slice_kinds():
+    x, window = (
+        np.arange(1, 7, dtype=np.int32),
+        functools.partial(lax.dynamic_slice_in_dim, slice_size=4),
+    )
+    for name, scaled, right in (
+        ("slice", lambda x, i, z: window(x, i) * z, 9),
+        ("slice and a literal", lambda x, i, z: 2 * window(x, i) * z + 0, 18),
+        ("slice, as a dot", lambda x, i, z: (window(x, i)[:, None] @ z.reshape(1, 1))[:, 0], 9),
+        ("roll", lambda x, i, z: jnp.roll(x, i) * z, 3),
+    ):
+        kind(f"element of a scaled {name}", lambda x, i, z, f=scaled: f(x, i, z)[i], x, 1, 3,
+             right=right)  # fmt: skip
+
+
 def add_hunted_kinds():
     def taken_back(x):
         return lax.slice(lax.broadcast(x, [2]), [0, 0], [1, len(x)])
@@ -136,6 +151,13 @@ def add_hunted_kinds():
         return lax.shift_right_logical(jnp.where(is_set, np.array(-1, x.dtype), x), x)
 
     if hasattr(jnp, "int2") and jax.__version_info__ >= (0, 7, 1):
+
+        def greatest(x, y):
+            rows = jnp.concatenate([y, jnp.broadcast_to(x, (2, 2, 2))])
+            return lax.reduce(rows, np.array(-2, "int2"), lambda a, b: lax.select(a > b, a, b), [0])
+
+        rows = np.resize(np.array([0, 1, -2, -1, 0, 1, -2, 0, 1, -2, -1, 1], "int2"), (3, 2, 2))
+        kind("int2 maximum by hand", greatest, np.array([1, -2], "int2"), rows, right=[[1, 1]] * 2)
         kind("shift of an int2 constant", shifted, np.ones(1, bool), np.ones(1, "int2"), right=[1])
 
 
@@ -389,6 +411,7 @@ add_8_bit_kinds(np.uint8)
 add_update_kinds()
 add_nan_kinds()
 add_indexing_kinds()
+add_scaled_slice_kinds()
 add_hunted_kinds()
 add_loop_kinds()
 add_convolution_kinds()

@@ -121,6 +121,7 @@ HEALTHY = {
     "shuffle": ("x = distinct(2, 6, 4)", "channel_shuffle(x, 2)"),
     "whole scale": ("x = distinct(1, 2, 3, 3)", "interpolate(x, scale_factor=2.0)"),
     "argmax of a plain tensor": (ROWS, "(x * 2).argmax()"),
+    "rounding to decimals": ("x = (distinct(16, 33) / 528).half()", "x.round(decimals=1)"),
     "GELU by erf": (ROWS, "x * (1 + erf(x / 40))"),
     "layer in bfloat16": (ROWS, "relu(linear(x.bfloat16() / 64, new.bfloat16()) + 1)"),
     "index arithmetic": (ROWS, "x.argmax(1) % 3 // 2"),

@@ -53,7 +53,13 @@ def rounds(op: Any) -> bool:
     """True if the result may have more bits than its dtype holds."""
     if node_name(op) == "convert_element_type":
         return _dtype(op.args[0]) not in (_dtype(op), torch.bool, torch.int8, torch.uint8)
-    return node_name(op) not in _EXACT
+    return node_name(op) not in _EXACT and not _is_inner_step(op)
+
+
+def _is_inner_step(op: Any) -> bool:
+    """Only the rest of its own decomposition reads it. ATen's kernel has it in float32."""
+    calls = {(origin_of(node), str(node.meta.get("from_node"))) for node in (op, *op.users)}
+    return origin_of(op) != node_name(op) and len(calls) == 1
 
 
 def _dtype(node: Any) -> Any:
