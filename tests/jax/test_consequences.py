@@ -118,6 +118,11 @@ CASES = {
     "common factor behind a pad": (
         lambda x, y: lax.pad(x * 0.5, y[0], [(1, 0, 0)])[1:] + y * 0.5,
         [f16(65504), f16(65504)], [65504]),
+    "absorbed constant behind a branch": (
+        lambda p: jnp.log(1 - lax.cond(p[0] > 0, lambda: p, lambda: jnp.zeros(1)) + 1e-8) < -99,
+        [f32(1)], [False]),
+    "huge factors behind a branch": (
+        lambda x: lax.cond(x[0] > 0, lambda: jnp.zeros(1), lambda: x) * 3e38 * 3e38, [f32(1)], [0]),
     "count from -0": (lambda x: 1 / (x * f32(-0.0, 1, 2)), [f32(1, 1, 1)], [-np.inf, 1, 0.5]),
 }  # fmt: skip
 

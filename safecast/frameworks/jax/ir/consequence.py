@@ -199,7 +199,7 @@ def upstream(start: Node, passes: Callable[[Node], bool]) -> list[Node]:
     found = [start]
     for node in found:
         if len(found) < _NEIGHBOURHOOD and passes(node):
-            sources = (x for x in node.operands if is_float(x.type.dtype) and not x.is_foldable)
+            sources = (x for x in node.operands if is_float(x.type.dtype) and not x.is_constant)
             found += [x for x in dict.fromkeys(sources) if x not in found]
     return found
 

@@ -36,6 +36,9 @@ class Node:
     may_fold: bool = False
     """Some of its elements may be known once LLVM has unrolled loops and worked out bits."""
 
+    is_constant: bool = False
+    """It is computed from constants alone, whichever branch is taken."""
+
     def may_be(self, other: Node) -> bool:
         return not self._forms().isdisjoint(other._forms())
 
@@ -155,5 +158,6 @@ class Inlined:
         return self._add(Node("", None, (), self._graph.type_of(value), is_foldable=False))
 
     def _add(self, node: Node) -> Node:
+        node.is_constant = node.is_foldable and all(x.is_constant for x in node.operands)
         self.nodes.append(node)
         return node

@@ -151,8 +151,13 @@ def _first_operands(graph: Graph, op: Any) -> list[Bounds]:
 
 def _with_constant(graph: Graph, op: Any) -> Attribute:
     """The least and greatest size of the one operand that is computed from constants alone."""
-    places = ([x for x in own if x.is_foldable] for own in graph.inlined.uses.get(op, ()))
-    sizes = (graph.estimator.bounds(own[0]) for own in places if len(own) == 1)
+    sizes = (
+        graph.estimator.bounds(x)
+        for own in graph.inlined.uses.get(op, ())
+        for x in own
+        if x.is_foldable and not all(y.is_constant for y in own)
+        if not any(y.is_constant for y in own if y is not x)
+    )
     return [end for x in sizes if x.greatest for end in (x.least, x.greatest)]
 
 
@@ -167,7 +172,7 @@ def _scales(graph: Graph, op: Any) -> bool:
     first = 1 if name_of(op) == "divide" else 0
     places = graph.inlined.uses.get(op, ())
     return any(
-        any(map(is_factor, own[first:])) and not all(x.is_foldable for x in own) for own in places
+        any(map(is_factor, own[first:])) and not all(x.is_constant for x in own) for own in places
     )
 
 
