@@ -174,8 +174,10 @@ def add_loop_kinds():
     for name, goes_on, step in (
         ("idle step", lambda i: i >= 252, lambda i: (i | np.uint8(0)) + np.uint8(255)),
         ("idle test", lambda i: jnp.negative(-i) >= 252, lambda i: i + np.uint8(255)),
+        ("overwritten step", lambda i: i >= 252,
+         lambda i: lax.dynamic_update_slice(np.uint8(0), i, ()) + np.uint8(255)),
         ("computed bound", lambda i: i >= lax.neg(np.uint8(4)), lambda i: i + np.uint8(255)),
-    ):
+    ):  # fmt: skip
         kind(f"countdown with {name}", trips(np.uint8(255), goes_on, step), 0, right=4)
     for name, test in (
         ("a call", jax.jit(lambda i, last: i > last)),

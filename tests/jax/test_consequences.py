@@ -123,6 +123,9 @@ CASES = {
         [f32(1)], [False]),
     "huge factors behind a branch": (
         lambda x: lax.cond(x[0] > 0, lambda: jnp.zeros(1), lambda: x) * 3e38 * 3e38, [f32(1)], [0]),
+    "huge factor from a table": (
+        lambda x, i: (x * 3e38 * lax.dynamic_slice(jnp.tile(f32(3e38, 3e38), 2), [i], [2])).sum(),
+        [f32(0, 0), 1], 0),
     "count from -0": (lambda x: 1 / (x * f32(-0.0, 1, 2)), [f32(1, 1, 1)], [-np.inf, 1, 0.5]),
 }  # fmt: skip
 

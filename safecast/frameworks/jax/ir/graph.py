@@ -307,9 +307,10 @@ class Graph:
             if op is None:
                 return None
             if name_of(op) not in ("add", "subtract"):
-                if not (sources := self.aliases(value)):
-                    return None
-                value = sources[0]
+                if len(sources := self.aliases(value) or []) != 1:
+                    rests = (self._offset(source, origin) for source in sources)
+                    return next((total + rest for rest in rests if rest is not None), None)
+                (value,) = sources
                 continue
             value, term = op.operands
             if name_of(op) == "add" and self._folded(term) is None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from safecast.frameworks.jax.ir.dtypes import is_complex, is_float
-from safecast.frameworks.jax.ir.ops import attributes_of
+from safecast.frameworks.jax.ir.ops import attributes_of, splat_value
 from safecast.frameworks.jax.vocabulary import ELEMENTWISE, MOVEMENT
 from safecast.table import TensorType
 
@@ -57,6 +57,18 @@ def _may_fold(name: str, tensor: TensorType, operands: Sequence[Node]) -> bool:
     if name in MOVEMENT or name == "select":
         return any(x.may_fold for x in operands if x.type.dtype == tensor.dtype)
     return all(x.may_fold for x in operands)
+
+
+def _is_uniform(node: Node) -> bool:
+    """All its elements are one constant, so it does not matter where it is read."""
+    found = [node] if node.is_foldable else []
+    for each in found:
+        if each.name in MOVEMENT:
+            found += [x for x in dict.fromkeys(each.operands) if x not in found]
+    match [x for x in found if x.name not in MOVEMENT]:
+        case [x]:
+            return x.type.size == 1 or (x.name == "constant" and splat_value(x.op) is not None)
+    return False
 
 
 class Inlined:
@@ -138,7 +150,9 @@ class Inlined:
             attributes = tuple(attributes_of(op).values())
         key = (name, tensor, position, attributes, *operands)
         if (node := self._merged.get(key)) is None:
-            is_foldable = all(operand.is_foldable for operand in operands)
+            is_foldable = all(operand.is_foldable for operand in operands) or (
+                name in ("dynamic_slice", "gather") and _is_uniform(operands[0])
+            )
             may_fold = is_foldable or _may_fold(name, tensor, operands)
             node = self._add(Node(name, op, operands, tensor, is_foldable, may_fold))
             self._merged[key] = node

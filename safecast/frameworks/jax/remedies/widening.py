@@ -49,6 +49,9 @@ def widen(site: Site) -> None:
         x, amount = site.operands
         wide = (x.convert("int32") << 32 - bits(x.dtype)).apply(site.name, 32 - bits(x.dtype))
         site.replace(wide.apply(site.name, amount.convert(wide.dtype)).convert(x.dtype))
+    elif site.op.regions and site.result_type.dtype in ("int2", "uint2"):
+        # Such an op's tensors are stored, and 32 bits would take 16 times the memory.
+        retype(site, _in_bytes, _convert_visibly)
     elif site.name not in _NOT_WIDENED:
         retype(site, _wider, _convert_visibly)
 
@@ -64,7 +67,7 @@ def _convert_visibly(x: Tensor, dtype: str) -> Tensor:
 
 def widen_to_bytes(site: Site) -> None:
     """Like `widen`, for the types of under 8 bits alone. Integers get 8, for the fast kernels."""
-    retype(site, lambda dtype: _WHOLE_BYTES.get(dtype, dtype), Tensor.convert)
+    retype(site, _in_bytes, Tensor.convert)
 
 
 def _widen_convert(site: Site) -> None:
@@ -86,6 +89,10 @@ def _widen_convert(site: Site) -> None:
 
 def _low_bits(x: Tensor, dtype: str) -> Tensor:
     return x & ((1 << bits(dtype)) - 1)
+
+
+def _in_bytes(dtype: str) -> str:
+    return _WHOLE_BYTES.get(dtype, dtype)
 
 
 def _wider(dtype: str) -> str:
