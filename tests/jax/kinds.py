@@ -77,6 +77,7 @@ def add_nan_kinds():
     kind("at least a slice of computed zeros",
          lambda x, i: abs(x) >= lax.dynamic_slice(jnp.tile(jnp.log(jnp.ones(2)), 2), (i,), (2,)),
          x, 1, right=[False, True])  # fmt: skip
+    kind("at least a mask that cancels", lambda x: abs(x) >= ((x > 1) ^ (x > 1)).astype(x.dtype), x)
     kind("scalar at least zero", lambda x: abs(x) >= 0, x[0])
     for dtype in (np.float32, np.float16, ml_dtypes.bfloat16):
         grid = np.ones((64, 128), dtype)

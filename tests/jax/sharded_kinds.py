@@ -59,7 +59,16 @@ def peaks(x):
     return (lax.reduce_window(x, -np.inf, lax.max, window, [1] * x.ndim, "SAME") ** 2).sum()
 
 
+def shifted_rows(x):
+    x = whole(x)
+    i, j, k, column = x[0, :4].astype(np.uint32) % 2
+    rows = lax.pad(lax.dynamic_slice(x, [i, j], [124, 1]), x[1, 1], [(1, -1, 0), (1, 0, 0)])
+    part = lax.dynamic_slice(rows, [k, column], [124, 1])[88:92]
+    return lax.with_sharding_constraint(part, on("d"))
+
+
 PROGRAMS = {
+    "rows of a shifted slice": (shifted_rows, GRID),
     "gradient of overlapping pools": (jax.grad(peaks), GRID[:8, :3]),
     "one padded window": (pooled(3, 3, 1), LINE),
     "one window longer than its array": (pooled(6, 4, 2), LINE),
