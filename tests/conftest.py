@@ -1,10 +1,12 @@
 import fcntl
+import functools
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,12 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@functools.cache
+def unmeasured_frameworks():
+    versions = {name: each.installed_version() for name, each in all_frameworks().items()}
+    return [name for name, known in versions.items() if known and not is_measured(name, known)]
+
+
 @pytest.fixture(scope="session")
 def checked_cache(tmp_path_factory):
     """Empty, but on a release that nobody has measured, it holds what `safecast check` found."""
@@ -29,14 +37,13 @@ def checked_cache(tmp_path_factory):
     shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
     folder, table = shared / "checked", load_table(Settings())
     folder.mkdir(exist_ok=True)
-    for name, framework in all_frameworks().items():
-        if (version := framework.installed_version()) and not is_measured(name, version):
-            command = [sys.executable, "-m", "safecast", "check", *(r.id for r in table.of(name))]
-            with open(shared / f"{name}.checked", "a+") as stamp:  # one worker checks for all
-                fcntl.flock(stamp, fcntl.LOCK_EX)
-                if not stamp.seek(0, os.SEEK_END):
-                    subprocess.run(command, env={**os.environ, "SAFECAST_CACHE": str(folder)})
-                    stamp.write("done")
+    for name in unmeasured_frameworks():
+        command = [sys.executable, "-m", "safecast", "check", *(r.id for r in table.of(name))]
+        with open(shared / f"{name}.checked", "a+") as stamp:  # one worker checks for all
+            fcntl.flock(stamp, fcntl.LOCK_EX)
+            if not stamp.seek(0, os.SEEK_END):
+                subprocess.run(command, env={**os.environ, "SAFECAST_CACHE": str(folder)})
+                stamp.write("done")
     return folder
 
 
@@ -109,6 +116,9 @@ def python(tmp_path):
 
 @pytest.fixture
 def write(tmp_path):
+    if unmeasured_frameworks():  # `check` has never seen a rule that a test writes
+        warnings.filterwarnings("ignore", "safecast has not measured", safecast.SafecastWarning)
+
     """`write(name, text)` puts dedented text into the scratch folder, and gives the path."""
 
     def write_file(name, text):
