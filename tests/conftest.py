@@ -116,10 +116,9 @@ def python(tmp_path):
 
 @pytest.fixture
 def write(tmp_path):
+    """`write(name, text)` puts dedented text into the scratch folder, and gives the path."""
     if unmeasured_frameworks():  # `check` has never seen a rule that a test writes
         warnings.filterwarnings("ignore", "safecast has not measured", safecast.SafecastWarning)
-
-    """`write(name, text)` puts dedented text into the scratch folder, and gives the path."""
 
     def write_file(name, text):
         path = tmp_path / name
