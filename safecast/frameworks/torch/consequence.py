@@ -58,8 +58,10 @@ def rounds(op: Any) -> bool:
 
 def _is_inner_step(op: Any) -> bool:
     """Only the rest of its own decomposition reads it. ATen's kernel has it in float32."""
+    if origin_of(op) == node_name(op):
+        return False
     calls = {(origin_of(node), str(node.meta.get("from_node"))) for node in (op, *op.users)}
-    return origin_of(op) != node_name(op) and len(calls) == 1
+    return len(calls) == 1
 
 
 def _dtype(node: Any) -> Any:
