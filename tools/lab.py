@@ -78,6 +78,8 @@ def interpreter(cpu: str, *packages: str, python: str = "3.12") -> Interpreter:
         "QEMU_EXECVE": str(qemu),  # keeps child processes emulated
         "QEMU_LD_PREFIX": str(arm / "aarch64-conda-linux-gnu" / "sysroot"),
         "QEMU_SET_ENV": f"LD_LIBRARY_PATH={arm / 'lib'}",
+        # With it, glibc 2.34 leaves the heap's end unaligned, and malloc aborts in one run of six.
+        "QEMU_UNSET_ENV": "GLIBC_TUNABLES",
     }
     return Interpreter([str(qemu), str(arm / "bin" / f"python{python}")], env)
 
