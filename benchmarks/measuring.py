@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 import safecast
-from safecast.frameworks.jax import hook
+from safecast.frameworks.jax.guard import hook
 
 
 def interleaved(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, list[float]]:
@@ -61,7 +61,7 @@ def compiled(function: Callable[..., Any], arguments: Any, options: Any = None) 
 
 def guard_share(function: Any, arguments: Any, runs: int) -> tuple[float, float]:
     """The CPU seconds of the guard within a compile, and of that whole compile."""
-    original, in_guard, totals = hook._Shield._cure, [], []
+    original, in_guard, totals = hook.RuleRewriter._cure, [], []
 
     def timed(*args: Any) -> Any:
         start = time.process_time()
@@ -69,13 +69,13 @@ def guard_share(function: Any, arguments: Any, runs: int) -> tuple[float, float]
         in_guard.append(time.process_time() - start)
         return result
 
-    hook._Shield._cure = timed
+    hook.RuleRewriter._cure = timed
     for _ in range(runs):
         lowered = jax.jit(lambda *a: function(*a)).lower(*arguments)
         start = time.process_time()
         lowered.compile()
         totals.append(time.process_time() - start)
-    hook._Shield._cure = original
+    hook.RuleRewriter._cure = original
     return statistics.median(in_guard), statistics.median(totals)
 
 

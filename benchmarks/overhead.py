@@ -26,10 +26,10 @@ import numpy as np
 import safecast
 from benchmarks.measuring import compiled, guard_share, guarded, interleaved, ratio, transformer
 from safecast import table
-from safecast.frameworks import vocabularies
+from safecast.adapter import vocabularies
+from safecast.frameworks.jax.guard.remedies.rewrite import rewrite
 from safecast.frameworks.jax.ir.graph import Graph
 from safecast.frameworks.jax.ir.ops import all_ops
-from safecast.frameworks.jax.remedies.rewrite import rewrite
 from safecast.guard.children import STARTUP_FOLDER
 from safecast.table.match import Matcher
 from safecast.table.vocabulary import DTYPES

@@ -27,7 +27,7 @@ import transformers
 
 import safecast
 from benchmarks.torch_programs import PROGRAMS
-from safecast.frameworks.torch.self_check.variants import compile_unwatched
+from safecast.frameworks.torch.run.variants import compile_hidden
 
 
 class Run(NamedTuple):
@@ -68,7 +68,7 @@ def steady_state(size: int) -> str:
     """Both sides are in one process, and take turns. The control is a second unguarded one."""
     safecast.install(verify=True)
     x, sides = torch.randn(size), []
-    for backend in (compile_unwatched, "inductor", compile_unwatched):
+    for backend in (compile_hidden, "inductor", compile_hidden):
         function = eval("lambda x: ((x + 1) * x).relu()")  # a code object of its own
         sides.append(torch.compile(function, backend=backend))
     rounds: list[list[float]] = [[], [], []]

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     import os
     from collections.abc import Callable, Iterable
 
-    from safecast.guard.self_check.result import CheckResult
-    from safecast.guard.status import RuleStatus, Statuses
+    from safecast._status import RuleStatus, Statuses
+    from safecast.self_check.result import CheckResult
 
 __all__ = [
     "KnownFaultError",
@@ -34,7 +34,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name != "RuleStatus":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from safecast.guard.status import RuleStatus  # on demand, to keep the import free
+    from safecast._status import RuleStatus  # on demand, to keep the import free
 
     return RuleStatus
 
@@ -66,16 +66,16 @@ def install(
     Raises:
         SafecastError: a setting or rule file is bad. Nothing has changed then.
     """
-    from safecast.guard import state
+    from safecast import _state
 
-    state.install(disable=disable, force=force, exact=exact, mode=mode, rules=rules, verify=verify)
+    _state.install(disable=disable, force=force, exact=exact, mode=mode, rules=rules, verify=verify)
 
 
 def uninstall() -> None:
     """Removes the guard and restores the environment variables that `install` set."""
-    from safecast.guard import state
+    from safecast import _state
 
-    state.uninstall()
+    _state.uninstall()
 
 
 def status() -> Statuses:
@@ -83,9 +83,9 @@ def status() -> Statuses:
 
     The list's `self_check` is None, or like a result of `verify` for all that has run so far.
     """
-    from safecast.guard import state
+    from safecast import _state
 
-    return state.status()
+    return _state.status()
 
 
 def verify(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckResult:
@@ -95,8 +95,8 @@ def verify(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckResult:
     healed where needed, the `findings` and the `coverage`. The frameworks forget what they have
     compiled, before the call and after it.
     """
-    from safecast.guard import state
+    from safecast import _state
 
     if not callable(fn):
         raise SafecastError(f"verify takes a function and its arguments, got {type(fn).__name__}")
-    return state.verify(lambda: fn(*args, **kwargs))
+    return _state.verify(lambda: fn(*args, **kwargs))

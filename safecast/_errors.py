@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator
 
 
 class SafecastError(Exception):
@@ -15,6 +17,10 @@ class KnownFaultError(SafecastError):
 
 class SafecastWarning(RuntimeWarning):
     """A known fault, or a whole framework, is left unguarded."""
+
+
+class Inconclusive(Exception):
+    """A case is neither right nor wrong. The message says why, for the user."""
 
 
 def printable(text: str) -> str:
@@ -31,3 +37,27 @@ def unknown(kind: str, word: str, valid: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word[:100], completions or choices, n=1, cutoff=0)
     advice = f"the nearest valid one is {nearest[0]!r}" if nearest else "none is valid here"
     return f"unknown {kind} {word[:100]!r}; {advice}"
+
+
+def first_line(message: object, most: int = 200) -> str:
+    return str(message).strip().partition("\n")[0][:most]
+
+
+def error_summary(error: BaseException) -> str:
+    """Its type and first line. Dynamo wraps a compiler's error, and the inner one is meant."""
+    cause = getattr(error, "inner_exception", error)
+    return f"{type(cause).__name__}: {first_line(cause)}"
+
+
+def warn_unguarded(what: str, problem: BaseException | str) -> None:
+    reason = problem if isinstance(problem, str) else error_summary(problem)
+    warnings.warn(f"safecast is NOT guarding {what}: {reason}", SafecastWarning, stacklevel=1)
+
+
+@contextlib.contextmanager
+def fail_open(what: str) -> Iterator[None]:
+    """Turns a bug of the guard into a warning, since the program may well be healthy."""
+    try:
+        yield
+    except Exception as error:
+        warn_unguarded(what, error)

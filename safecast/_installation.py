@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 
-from safecast.guard import children, state
+from safecast import _state
+from safecast.guard import children
 
 _starting = threading.RLock()
 _has_started = False
@@ -16,13 +17,9 @@ def autostart() -> None:
     global _has_started
     with _starting:
         if not _has_started:
-            _start()
+            _state.install_unless_chosen()
+            if children.RECORDING_VARIABLE in os.environ:
+                from safecast.diagnose.backend import start_recorders
+
+                start_recorders()
             _has_started = True
-
-
-def _start() -> None:
-    state.install_unless_chosen()
-    if children.JOURNAL_VARIABLE in os.environ:
-        from safecast.diagnose.recorder import start_recorders
-
-        start_recorders()

@@ -38,9 +38,9 @@ def pytest_configure(config: pytest.Config) -> None:
 def _start(config: pytest.Config, options: Any) -> None:
     is_asked = options.safecast or options.safecast_verify or config.getini("safecast")
     if is_asked and not config.pluginmanager.has_plugin(_OUTPUT_KEY):
-        from safecast.guard import state
+        from safecast import _state
 
-        was_installed = state.is_installed()
+        was_installed = _state.is_installed()
         try:
             safecast.install(verify=options.safecast_verify or None)
         except safecast.SafecastError as error:
@@ -52,15 +52,15 @@ def _start(config: pytest.Config, options: Any) -> None:
 
 class _Report:
     def __init__(self) -> None:
-        from safecast.guard import state
+        from safecast import _state
 
-        self._firings = state.firings
+        self._firings = _state.firings
         self._seen = self._firings()
         self._fired: dict[str, Counter[str]] = {}
         """For each rule, how often it fired in each test; "" stands for outside any."""
 
     def pytest_report_header(self) -> str:
-        from safecast.guard.status import label
+        from safecast._status import label
 
         active = [label(status) for status in safecast.status() if status.state == "active"]
         return f"safecast: {len(active)} active rules: {', '.join(active)}".rstrip(": ")
@@ -90,7 +90,7 @@ class _Report:
             ours._add(found)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        from safecast.guard.status import label
+        from safecast._status import label
 
         labels = {status.id: label(status) for status in safecast.status()}
         fired = sorted(self._fired.items(), key=lambda item: -item[1].total())

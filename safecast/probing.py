@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import safecast
-from safecast._errors import KnownFaultError, SafecastError
-from safecast.frameworks import all_frameworks
-from safecast.guard.decide import current_facts, load_table
+from safecast._errors import KnownFaultError, SafecastError, first_line
+from safecast.adapter import adapters
+from safecast.guard.activation import current_facts, load_table
 from safecast.guard.settings import Settings
 from safecast.sandbox import CallFailed, Raised, Sandbox
 from safecast.table import Facts, Range, Rule, parse_version
@@ -89,9 +89,9 @@ class Prober(contextlib.ExitStack):
                 sandbox = self._sandbox(rule.framework)
                 matched = sandbox.call(_matched_patterns, rule, probe, timeout=self._timeout)
             except CallFailed as failure:
-                if not (isinstance(failure, Raised) and failure.type_name == "SafecastError"):
-                    raise NotImplementedError(_first_line(failure)) from None
-                yield f"probe {number}: {_first_line(failure.message)}"
+                if not (isinstance(failure, Raised) and failure.is_refusal):
+                    raise NotImplementedError(str(failure)) from None
+                yield f"probe {number}: {first_line(failure.message)}"
                 continue
             release = parse_version(self.facts(rule.framework).version)
             if not matched and not Range.of_versions(probe.get("fails_on", ">=0")).holds(release):
@@ -105,9 +105,7 @@ class Prober(contextlib.ExitStack):
     def _sandbox(self, name: str, guarded: bool = False) -> Sandbox:
         """The bare one is apart, since a fault may have corrupted its memory."""
         if (name, guarded) not in self._sandboxes:
-            framework = all_frameworks()[name]
-            preload = framework.module_of("probe") if framework.forks else ""
-            sandbox = Sandbox(Settings(disable_all=True).to_environment(), preload)
+            sandbox = Sandbox(Settings(disable_all=True).to_environment(), adapters()[name].preload)
             self._sandboxes[name, guarded] = self.enter_context(sandbox)
         return self._sandboxes[name, guarded]
 
@@ -116,7 +114,7 @@ class Prober(contextlib.ExitStack):
         try:
             facts = sandbox.call(_start, rule.framework, timeout=_START_TIMEOUT)
         except CallFailed as failure:
-            return Run("failed", f"cannot start {rule.framework}: {_first_line(failure)}")
+            return Run("failed", f"cannot start {rule.framework}: {failure}")
         masked = probe.get("masked_on")
         if masked and Range.of_versions(masked).holds(parse_version(facts.version)):
             return Run("inexpressible", "on this release, another fault hides what the probe shows")
@@ -124,11 +122,11 @@ class Prober(contextlib.ExitStack):
             run: Run = sandbox.call(_run, rule.framework, probe, settings, timeout=self._timeout)
         except Raised as error:
             # A shipped probe is well formed, so it is the release that has changed.
-            if error.type_name == "SafecastError" and not is_shipped(rule):
+            if error.is_refusal and not is_shipped(rule):
                 raise SafecastError(f"{rule.source}: rule {rule.id!r}: {error.message}") from None
-            return Run("failed", _first_line(error))
+            return Run("failed", str(error))
         except CallFailed as failure:
-            return Run("wrong", _first_line(failure))
+            return Run("wrong", str(failure))
         if settings is None and probe.get("corrupts_memory"):
             sandbox.close()  # else a later probe might die of it
         return run
@@ -141,30 +139,26 @@ def guard_with(settings: Settings) -> None:
     safecast.install(verify=False)
 
 
-def _first_line(message: object) -> str:
-    return str(message).strip().partition("\n")[0][:200]
-
-
 def _start(framework: str) -> Facts | None:
-    all_frameworks()[framework].part("probe")
-    return current_facts(all_frameworks()[framework])
+    adapters()[framework].probes()
+    return current_facts(adapters()[framework])
 
 
 def _run(framework: str, probe: Mapping[str, Any], settings: Settings | None) -> Run:
     if settings:
         guard_with(settings)
     try:
-        problem = all_frameworks()[framework].part("probe").run_probe(probe)
+        problem = adapters()[framework].probes().run_probe(probe)
     except NotImplementedError as error:
         return Run("inexpressible", str(error))
     except KnownFaultError as error:
         return Run("refused", str(error))
-    return Run("wrong", _first_line(problem)) if problem else Run("right")
+    return Run("wrong", first_line(problem)) if problem else Run("right")
 
 
 def _matched_patterns(rule: Rule, probe: Mapping[str, Any]) -> list[int]:
     from safecast.table.match import Matcher
 
     matchers = [Matcher([replace(rule, match=(pattern,))]) for pattern in rule.match]
-    graphs = all_frameworks()[rule.framework].part("probe").probe_graphs(probe)
+    graphs = adapters()[rule.framework].probes().probe_graphs(probe)
     return [n for graph in graphs for n, matcher in enumerate(matchers) if matcher.find(graph)]

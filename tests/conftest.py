@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import safecast
-from safecast.frameworks import all_frameworks
-from safecast.guard.decide import current_evidence, decide, load_table
+from safecast.adapter import adapters
+from safecast.guard.activation import current_evidence, decide, load_table
 from safecast.guard.settings import Settings
 from safecast.table.measurements import is_measured
 from tools import lab as lab_module
@@ -26,7 +26,7 @@ def pytest_configure():
 
 @functools.cache
 def unmeasured_frameworks():
-    versions = {name: each.installed_version() for name, each in all_frameworks().items()}
+    versions = {name: each.installed_version() for name, each in adapters().items()}
     return [name for name, known in versions.items() if known and not is_measured(name, known)]
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from safecast.frameworks import all_frameworks, vocabularies
+from safecast.adapter import adapters, vocabularies
 from safecast.table.measurements import CpuRecord, Measurement, Record
 from tools import faults_page, matrix
 from tools.lab import CHECKOUT, Interpreter
@@ -22,7 +22,7 @@ def framework(request):
     ids = [rule.id for rule in matrix.TABLE.of(request.param)]
     if request.param == "tvm":
         return ids, request.getfixturevalue("lab")("native", "apache-tvm==0.27.0.post1", "pytest")
-    if not all_frameworks()[request.param].installed_version():
+    if not adapters()[request.param].installed_version():
         pytest.skip(f"{request.param} is not installed")
     return ids, Interpreter([sys.executable], {"PYTHONPATH": str(CHECKOUT)})
 
@@ -37,12 +37,12 @@ def test_each_pattern_has_a_probe_that_fails_bare_and_passes_under_its_rule_alon
     assert Measurement.CURED.value in marks and Measurement.UNCURED.value not in marks
 
 
-@pytest.mark.parametrize("name", all_frameworks())
+@pytest.mark.parametrize("name", adapters())
 def test_the_bounds_agree_with_the_record(name):
     assert matrix.disagreements(name, Record.read(name)) == []
 
 
-@pytest.mark.parametrize("name", all_frameworks())
+@pytest.mark.parametrize("name", adapters())
 def test_each_rule_was_probed_on_each_release_that_counts_as_measured(name):
     record = Record.read(name)
     for rule in matrix.TABLE.of(name):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from safecast import SafecastWarning
-from safecast.guard.decide import Evidence, load_table, weigh
+from safecast.guard.activation import Evidence, load_table, state_by_evidence
 from safecast.guard.settings import Settings
 from safecast.table import Facts, why_unaffected
 from safecast.table.measurements import Cache, CpuRecord, Measurement, Record, is_measured
@@ -30,9 +30,9 @@ def relabelled(write, monkeypatch):
         path = write(
             "label/sitecustomize.py",
             f"""
-            from safecast.frameworks import Framework
-            real = Framework.installed_version
-            Framework.installed_version = lambda f: {version!r} if f.name == "jax" else real(f)
+            from safecast.adapter import Adapter
+            real = Adapter.installed_version
+            Adapter.installed_version = lambda f: {version!r} if f.name == "jax" else real(f)
             """,
         )
         monkeypatch.setenv("PYTHONPATH", str(path.parent))
@@ -170,7 +170,7 @@ def test_a_damaged_result_costs_a_warning_and_is_not_believed(damage):
     path.write_bytes(damage)
     with pytest.warns(SafecastWarning, match="unreadable"):
         checked = cache.read([RULE])
-    assert weigh(RULE, Evidence(FACTS, checked)).state == "active"
+    assert state_by_evidence(RULE, Evidence(FACTS, checked)).state == "active"
 
 
 def test_a_cache_that_cannot_be_written_costs_a_warning(python, write):

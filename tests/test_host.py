@@ -3,7 +3,7 @@ import platform
 import pytest
 
 from safecast import host, table
-from safecast.frameworks import all_frameworks, vocabularies
+from safecast.adapter import adapters, vocabularies
 from safecast.host import Host, linux, macos
 
 RULES = table.load(vocabularies()).rules
@@ -29,7 +29,7 @@ def mac(arch="aarch64", *, family, bf16, virtual=False, translated=False):
 
 
 def is_affected(rule, machine, version):
-    facts = all_frameworks()["jax"].describe(machine, version)
+    facts = adapters()["jax"].describe(machine, version)
     return table.why_unaffected(RULES[rule], facts) is None
 
 
@@ -109,7 +109,5 @@ def test_a_mac_tells_its_family_and_rosetta():
 def test_the_target_is_the_host_less_xlas_cap(monkeypatch, arch, version, flags, kept):
     monkeypatch.setenv("XLA_FLAGS", flags)
     features = {"aarch64": "sve sve2", "x86_64": "avx avx2 avx512f"}[arch]
-    facts = all_frameworks()["jax"].describe(
-        Host(arch, "linux", frozenset(features.split())), version
-    )
+    facts = adapters()["jax"].describe(Host(arch, "linux", frozenset(features.split())), version)
     assert facts.features == set(kept.split())

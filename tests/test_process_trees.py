@@ -191,7 +191,7 @@ def test_a_child_may_import_in_two_threads_at_once(python, write):
         thread.start()
         import tvm
         thread.join()
-        print(sys.modules["safecast.guard.state"].is_installed())
+        print(sys.modules["safecast._state"].is_installed())
         """,
     )
     parent = (

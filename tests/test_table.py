@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from safecast import SafecastError, table
-from safecast.frameworks import vocabularies
+from safecast.adapter import vocabularies
 from safecast.table import Range, parse_version
 from safecast.table.load import MAX_FILE_BYTES, SHIPPED, tomllib
 from safecast.table.schema import json_schema

@@ -51,18 +51,31 @@ def test_diagnose_writes_a_rule_that_cures_it(safecast, python, toy):
     assert python("out/reproducer.py", **toy).returncode == 1
 
 
-def test_a_case_needs_no_script(python, toy):
-    code = """
-from safecast.diagnose.investigate import investigate
-from safecast.diagnose.model import Case
-from safecast.diagnose.session import Session
-from safecast.guard.settings import Settings
-from toy_adapter import BACKEND
-with Session(60, 60) as session:
-    backend = BACKEND(session, Settings())
-    print(investigate(backend, Case(("neg", "abs"), ([2],))))
-    finding = investigate(backend, Case(("inc", "abs", "neg", "inc"), ([2],)))
-    print(finding.ops, finding.draft, finding.is_proven)
-"""
-    done = python("-c", code, **toy)
-    assert done.stdout == "None\n['abs', 'neg'] fence-before at neg True\n", done.stderr
+def test_the_self_check_heals_it_and_the_next_process_starts_healed(safecast):
+    first, second = (safecast("run", "--verify", "model.py") for _ in range(2))
+    assert first.stdout == second.stdout == "[-6]\n"
+    assert ("gets chain wrong" in first.stderr, "gets chain" in second.stderr) == (True, False)
+    assert "healed by the variant 'fenced'" in second.stderr
+
+
+def test_calls_are_sampled_and_inputs_that_come_to_life_are_checked(safecast, write):
+    write("late.py", """
+        import toyc
+        chain = toyc.compile(["abs", "neg"])
+        print([chain([0]) for _ in range(10)][-1], chain([3]))
+    """)  # fmt: skip
+    assert safecast("run", "--verify", "late.py").stdout == "[0] [-3]\n"
+
+
+@pytest.mark.parametrize(("kills", "printed"), [(1, "[-6]\n"), (2, "[6]\n")])
+def test_one_kill_during_a_check_does_not_switch_it_off(safecast, write, kills, printed):
+    write("killed.py", f"""
+        import os, toyc
+        right = toyc.interpret
+        toyc.interpret = lambda ops, x: os._exit(9) if len(ops) == 4 else right(ops, x)
+        {PROGRAM}
+    """)  # fmt: skip
+    for _ in range(kills):
+        assert safecast("run", "--verify", "killed.py").returncode == 9
+    done = safecast("run", "--verify", "model.py")
+    assert (done.stdout, "1 unchecked" in done.stderr) == (printed, kills == 2)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from safecast.frameworks.jax.probe import as_function, signature
+from safecast.frameworks.jax.guard.probe import as_function, signature
 
 PROBE = $probe
 if "devices" in PROBE:

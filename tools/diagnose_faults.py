@@ -22,7 +22,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safecast import host, table
-from safecast.frameworks import all_frameworks, vocabularies
+from safecast.adapter import adapters, vocabularies
 from safecast.frameworks.jax.diagnose.drafts import GENERIC_REMEDIES
 from tools import lab
 from tools.diagnose_burial import FAULT_LINE, buried
@@ -46,7 +46,7 @@ class Result:
 
 
 def native_release(rule: table.Rule) -> str | None:
-    describe = all_frameworks()["jax"].describe
+    describe = adapters()["jax"].describe
     return next(
         (r for r in RELEASES if not table.why_unaffected(rule, describe(host.detect(), r))), None
     )

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import safecast
 from safecast import table
-from safecast.frameworks import vocabularies
-from safecast.frameworks.jax import probe
+from safecast.adapter import vocabularies
+from safecast.frameworks.jax.guard import probe
 
 
 def run_probes(folder):

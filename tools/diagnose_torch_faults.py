@@ -19,14 +19,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safecast.guard.decide import current_evidence, decide, load_table
+from safecast.guard.activation import current_evidence, decide, load_table
 from safecast.guard.settings import Settings
 
 _SCRIPT = """
 import torch
 import torch._functorch.config
 from safecast.frameworks.torch import program
-from safecast.frameworks.torch.calls import flattened
+from safecast.frameworks.torch.ir.calls import flattened
 
 probe = {probe!r}
 torch.set_num_threads(probe.get("threads", 1))

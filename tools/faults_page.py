@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from safecast.frameworks import all_frameworks
+from safecast.adapter import adapters
 from safecast.table import Condition, Rule
 from safecast.table.gaps import all_gaps
 from tools import lab, matrix
@@ -20,7 +20,7 @@ def page() -> str:
     ]
     lines += ["", "## Without a rule", "", "| symptom | where | why |", "|---|---|---|"]
     for framework, gaps in all_gaps().items():
-        package = all_frameworks()[framework].distribution
+        package = adapters()[framework].distribution
         lines += [f"| {g['symptom']} | {package} `{g['versions']}` | {g['reason']} |" for g in gaps]
     return lines[0] + "\n" + "\n".join(lines[1:]).replace("*", "\\*") + "\n"
 
@@ -29,7 +29,7 @@ def _row(rule: Rule) -> str:
     links = "".join(f" [[{n}]]({link})" for n, link in enumerate(rule.links, start=1))
     labels = [word for word in (rule.tier, rule.evidence) if word not in ("default", "native")]
     name = f"`{rule.id}`" + (f" ({', '.join(labels)})" if labels else "")
-    package, places = all_frameworks()[rule.framework].distribution, map(_place, rule.when)
+    package, places = adapters()[rule.framework].distribution, map(_place, rule.when)
     symptom = rule.symptom.replace("|", "\\|")
     return f"| {name} | {symptom}{links} | {package} {'; '.join(places)} |"
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import safecast
-from safecast.frameworks.jax.remedies.rewrite import REWRITES
+from safecast.frameworks.jax.guard.remedies.rewrite import REWRITES
 from tools import lab, matrix
 
 FILES = ["pjit_test", "shard_map_test", "lax_test"]

@@ -20,8 +20,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
-from safecast.frameworks import all_frameworks
-from safecast.guard.decide import load_table
+from safecast.adapter import adapters
+from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
 from safecast.host import Host
 from safecast.table import parse_version, why_unaffected
@@ -74,7 +74,7 @@ def mismatches(framework: str, record: Record) -> Iterator[Mismatch]:
     for cpu, entry in record.cpus.items():
         machine = Host(entry.arch, "linux", frozenset(entry.features.split()))
         for column, release in enumerate(record.releases):
-            facts = all_frameworks()[framework].describe(machine, release)
+            facts = adapters()[framework].describe(machine, release)
             for name, marks in entry.rules.items():
                 if not (mark := marks[column : column + 1].strip()):
                     continue
@@ -92,7 +92,7 @@ def disagreements(framework: str, record: Record) -> list[str]:
 
 def release_in(python: lab.Interpreter, framework: str) -> str:
     code = "import sys, importlib.metadata as m; print(m.version(sys.argv[1]).split('+')[0])"
-    done = python.run("-c", code, all_frameworks()[framework].distribution)
+    done = python.run("-c", code, adapters()[framework].distribution)
     done.check_returncode()
     return done.stdout.strip()
 

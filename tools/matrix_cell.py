@@ -14,8 +14,8 @@ import sys
 from collections.abc import Iterator
 
 from safecast import host
-from safecast.frameworks import all_frameworks
-from safecast.guard.decide import load_table
+from safecast.adapter import adapters
+from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
 from safecast.host.named import known_features
 from safecast.probing import Probed, Prober
@@ -41,7 +41,7 @@ def surprises(rule: Rule, probed: Probed, version: str) -> Iterator[str]:
 
 
 def breaches(prober: Prober, rule: Rule, probed: Probed) -> Iterator[str]:
-    vocabulary, facts = all_frameworks()[rule.framework].vocabulary, prober.facts(rule.framework)
+    vocabulary, facts = adapters()[rule.framework].vocabulary, prober.facts(rule.framework)
     yield from mistakes(rule, vocabulary, known_features())
     is_in_bounds = why_unaffected(rule, facts) is None
     if is_in_bounds or probed.measurement is not Measurement.UNKNOWN:

@@ -16,11 +16,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import safecast
-from safecast.frameworks import all_frameworks
+from safecast.adapter import adapters
 from safecast.sandbox import CallFailed, Sandbox
 from tools import matrix
 
-_PROBE = all_frameworks()["jax"].module_of("probe")
+_PROBE = adapters()["jax"].preload
 _RARE_DTYPE = r"[x<](f8E|f[46]E|u?i[24]>)"
 
 

@@ -102,7 +102,7 @@ def run(name: str, verify: bool) -> tuple[list[bytes], float, int, str]:
         return results
 
     safecast.install(verify=verify)
-    private.intercept_calls(note)
+    private.tap_calls(note, lambda _: None, lambda _: None)
     started = time.process_time()
     PROGRAMS[name]()
     seconds = time.process_time() - started + sum(os.times()[2:4])

@@ -12,7 +12,7 @@ import json
 import subprocess
 import sys
 
-from safecast.diagnose.coverage import percent
+from safecast.diagnose.verify import percent
 from tools import verify_programs
 
 

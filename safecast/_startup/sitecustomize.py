@@ -3,8 +3,7 @@
 import os
 import sys
 
-# An earlier release's copy, which `safecast enable` left, starts to watch when it is imported.
-getattr(__import__("_safecast_autostart"), "watch", lambda: None)()
+__import__("_safecast_watcher").watch()
 
 # Step aside for the sitecustomize that this one hides, if there is any.
 _folder = os.path.dirname(os.path.abspath(__file__))

@@ -1,7 +1,7 @@
 """The command line: argument parsing and printing only.
 
 A command is a module here. Its docstring is its help, and it has `configure(parser)` and
-`run(args) -> int`, with heavy imports inside `run`.
+`run(args) -> int`. Only the module of the command that is asked for is imported.
 """
 
 from __future__ import annotations
@@ -21,15 +21,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="safecast", description="Shields ML programs from known compiler faults."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for found in pkgutil.iter_modules(__path__):
-        if not found.name.startswith("_"):
-            module = importlib.import_module(f"{__name__}.{found.name}")
-            command = commands.add_parser(
-                found.name, help=module.__doc__, description=module.__doc__
-            )
-            command.add_argument("--json", action="store_true", help="print JSON")
-            command.set_defaults(run_command=module.run)
-            module.configure(command)
+    argv = sys.argv[1:] if argv is None else argv
+    names = [found.name for found in pkgutil.iter_modules(__path__) if found.name[0] != "_"]
+    for name in [name for name in argv[:1] if name in names] or names:
+        module = importlib.import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("--json", action="store_true", help="print JSON")
+        command.set_defaults(run_command=module.run)
+        module.configure(command)
     args = parser.parse_args(argv)
     try:
         exit_code = int(args.run_command(args))

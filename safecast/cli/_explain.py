@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from safecast._errors import printable
 from safecast.cli import _shared
 from safecast.guard import children
-from safecast.guard.decide import current_evidence, decide, load_table
+from safecast.guard.activation import current_evidence, decide, load_table
 from safecast.guard.settings import Settings
 
 

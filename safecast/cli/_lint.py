@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 from safecast._errors import printable
+from safecast.adapter import adapters
 from safecast.cli import _shared
-from safecast.frameworks import all_frameworks
-from safecast.guard.decide import load_table
+from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
 from safecast.table.write import as_data
 
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     warnings, unread = [], []
     with Prober(settings) as prober:
         for rule in rules:
-            framework = all_frameworks()[rule.framework]
+            framework = adapters()[rule.framework]
             found = list(mistakes(rule, framework.vocabulary, features))
             try:
                 if not framework.installed_version():

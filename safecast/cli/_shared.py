@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 import os
+import signal
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from safecast._errors import SafecastError, printable, unknown
-from safecast.guard.decide import load_table
+from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
 from safecast.table import Rule, Table
 
@@ -111,3 +113,12 @@ def print_gaps(gaps: Sequence[Mapping[str, str]]) -> None:
 
 def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def signals_as_interrupts() -> Iterator[None]:
+    """Takes SIGTERM and SIGHUP for Ctrl-C."""
+    with contextlib.ExitStack() as undo:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            undo.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield

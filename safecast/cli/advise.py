@@ -8,8 +8,9 @@ import re
 
 from safecast import host
 from safecast._errors import SafecastError, unknown
+from safecast.adapter import adapters
 from safecast.cli import _shared
-from safecast.frameworks import all_frameworks
+from safecast.host.named import host_named
 from safecast.table import why_unaffected
 from safecast.table.advice import nearest_without
 from safecast.table.gaps import gaps_of
@@ -22,12 +23,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from safecast.host.named import host_named
 
     framework, version = _parse_release(args.release)
     _, table = _shared.settings_and_table()
     machine = host_named(args.cpu) if args.cpu else host.detect()
-    facts_of = functools.cache(functools.partial(all_frameworks()[framework].describe, machine))
+    facts_of = functools.cache(functools.partial(adapters()[framework].describe, machine))
     faults = [rule for rule in table.of(framework) if not why_unaffected(rule, facts_of(version))]
     nearest = {r: nearest_without([r], version, facts_of) for r in faults}
     # Some faults are in every release; asking to be rid of those too would leave no answer.
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     upgrade = nearest_without(avoidable, version, facts_of)[1]
     older, newer = nearest_without(faults, version, facts_of)
     report = {
-        "package": all_frameworks()[framework].distribution,
+        "package": adapters()[framework].distribution,
         "version": version,
         "cpu": machine.cpu_id,
         "measured": is_measured(framework, version),
@@ -85,7 +85,7 @@ def _parse_release(text: str) -> tuple[str, str]:
     found = re.fullmatch(r"\s*([\w-]+)\s*==\s*([0-9]+(?:\.[0-9]+)+[\w.+]*)\s*", text.lower())
     if not found:
         raise SafecastError(f"bad release {text!r}; write it like jaxlib==0.5.0")
-    names = {alias: f.name for f in all_frameworks().values() for alias in (f.name, f.distribution)}
+    names = {alias: f.name for f in adapters().values() for alias in (f.name, f.distribution)}
     if found[1] not in names:
         raise SafecastError(unknown("package", found[1], names))
     return names[found[1]], found[2]

@@ -6,17 +6,16 @@ import argparse
 import contextlib
 from collections import Counter
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safecast._errors import SafecastError
+from safecast.adapter import adapters
 from safecast.cli import _shared
-from safecast.frameworks import all_frameworks
-from safecast.guard.decide import APPLIED, Evidence, cache_of, current_facts, decide
+from safecast.guard.activation import APPLIED, Evidence, cache_of, current_facts, decide
 from safecast.guard.settings import Settings
+from safecast.probing import Prober, worst
+from safecast.sandbox import CallFailed
 from safecast.table import Facts, Rule
-
-if TYPE_CHECKING:
-    from safecast.probing import Prober
 
 _VERDICTS = ("unaffected", "mitigated", "vulnerable")
 
@@ -26,11 +25,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from safecast.probing import Prober
 
     settings, table = _shared.settings_and_table()
     chosen = _shared.rules_named(args.ids or table.rules, table)
-    installed = {name: current_facts(framework) for name, framework in all_frameworks().items()}
+    installed = {name: current_facts(framework) for name, framework in adapters().items()}
     rules = [(rule, facts) for rule in chosen if (facts := installed[rule.framework])]
     if not rules:
         wanted = " or ".join(sorted({rule.framework for rule in chosen})) or "a rule"
@@ -52,8 +50,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(prober: Prober, rule: Rule, facts: Facts, settings: Settings) -> dict[str, Any]:
-    from safecast.probing import worst
-    from safecast.sandbox import CallFailed
 
     probed = prober.probe(rule)
     measurement = probed.measurement

@@ -7,15 +7,16 @@ import json
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from safecast._errors import SafecastError
-from safecast._startup._safecast_autostart import FRAMEWORKS
+from safecast.adapter import adapters
 from safecast.cli import _shared
-
-if TYPE_CHECKING:
-    from safecast.conformance.sweep.cells import Result
-    from safecast.conformance.sweep.report import Report
+from safecast.conformance.reference.formats import FORMATS
+from safecast.conformance.sweep import page
+from safecast.conformance.sweep.cells import Result
+from safecast.conformance.sweep.measure import Sweeps
+from safecast.conformance.sweep.plan import CONTEXTS, LEVELS, OPS, Plan
+from safecast.conformance.sweep.report import Report, sweep
 
 _FAILURES_SHOWN = 10
 _PROGRESS_SECONDS = 5
@@ -23,8 +24,9 @@ _PROGRESS_SECONDS = 5
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--framework", choices=FRAMEWORKS, default="jax", help="default: jax")
-    add("--level", choices=("quick", "full", "complete"), default="quick", help="default: quick")
+    frameworks = [name for name, each in adapters().items() if isinstance(each, Sweeps)]
+    add("--framework", choices=frameworks, default="jax", help="default: jax")
+    add("--level", choices=LEVELS, default="quick", help="default: quick")
     add("--op", action="append", default=[], help="only these ops, as in convert,add,chain")
     add("--dtype", action="append", default=[], help="only these operand dtypes or cast targets")
     add("--context", action="append", default=[], help="only these contexts, as in alone,max")
@@ -38,10 +40,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from safecast.conformance.reference.formats import FORMATS
-    from safecast.conformance.sweep import page
-    from safecast.conformance.sweep.plan import CONTEXTS, OPS, Plan
-    from safecast.conformance.sweep.report import sweep
 
     jobs = _shared.cores() if args.jobs is None else args.jobs
     if jobs < 1 or args.seed < 0:

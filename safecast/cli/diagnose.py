@@ -7,14 +7,16 @@ import dataclasses
 import shlex
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safecast.cli import _shared, verify
-from safecast.diagnose.coverage import percent
-
-if TYPE_CHECKING:
-    from safecast.diagnose.model import Finding
-    from safecast.diagnose.script import Diagnosis
+from safecast.diagnose.diagnosis import Diagnosis
+from safecast.diagnose.finding import Finding
+from safecast.diagnose.releases import find_uv
+from safecast.diagnose.report import appraisal, explanation, prepare_folder, rule_id, write_folder
+from safecast.diagnose.verify import percent
+from safecast.sandbox import tail
+from safecast.sandbox.session import Session
 
 _EXIT_CODES = {
     "no remedy": verify.FOUND,
@@ -46,11 +48,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from safecast.diagnose.releases import find_uv
-    from safecast.diagnose.report import prepare_folder, write_folder
-    from safecast.diagnose.script import Diagnosis
-    from safecast.diagnose.session import Session
-    from safecast.sandbox import tail
 
     with tempfile.TemporaryFile() as output:
         launch = verify.launch_of(args, output.fileno())
@@ -58,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
             find_uv()  # its lack stops us now, not after the search
         prepare_folder(args.out)
         with Session(args.budget, args.hang_after, verify.progress_printer()) as session:
-            session.stop_at_signals()
+            session.enter_context(_shared.signals_as_interrupts())
             diagnosis = Diagnosis(session, launch, args.min_coverage)
             diagnosis.run(args.releases)
             files = write_folder(diagnosis.findings, args.out, args.keep_data)
@@ -83,7 +80,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _describe(finding: Finding) -> dict[str, Any]:
-    from safecast.diagnose.report import rule_id
 
     return {
         **verify.describe_finding(finding),
@@ -96,7 +92,7 @@ def _describe(finding: Finding) -> dict[str, Any]:
         "fires_on_healthy": finding.corpus,
         "cost": finding.cost,
         "reproduces": finding.reproduces,
-        "component": finding.culprit and finding.culprit.component,
+        "component": finding.cause and finding.cause.component,
         "workaround": finding.workaround
         and {"variables": finding.workaround.variables, "code": finding.workaround.code},
         "releases": finding.releases and dataclasses.asdict(finding.releases),
@@ -104,7 +100,6 @@ def _describe(finding: Finding) -> dict[str, Any]:
 
 
 def _print(diagnosis: Diagnosis, files: list[Path], keep_data: bool) -> None:
-    from safecast.diagnose.report import appraisal, explanation
 
     for finding in diagnosis.findings:
         verify.print_finding(finding)

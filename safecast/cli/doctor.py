@@ -8,11 +8,12 @@ from dataclasses import asdict
 from typing import Any
 
 from safecast import host
+from safecast.adapter import adapters
 from safecast.cli import _shared
-from safecast.frameworks import all_frameworks
-from safecast.guard import environment
-from safecast.guard.decide import APPLIED, current_evidence, decide, weigh
+from safecast.guard import site_packages
+from safecast.guard.activation import APPLIED, current_evidence, decide, state_by_evidence
 from safecast.guard.settings import Settings
+from safecast.host.named import cpu_name
 from safecast.table import Table, why_unaffected
 from safecast.table.advice import nearest_without
 from safecast.table.gaps import gaps_of
@@ -41,12 +42,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def examine(settings: Settings, table: Table) -> dict[str, Any]:
-    from safecast.host.named import cpu_name
 
     machine = host.detect()
     evidence = current_evidence(table)
     facts_of = {
-        name: functools.cache(functools.partial(all_frameworks()[name].describe, machine))
+        name: functools.cache(functools.partial(adapters()[name].describe, machine))
         for name in evidence
     }
     rules = []
@@ -54,7 +54,11 @@ def examine(settings: Settings, table: Table) -> dict[str, Any]:
         own = evidence.get(rule.framework)
         state, reason, basis = decide(rule, own, settings)
         upgrade = None
-        if own and weigh(rule, own).state in APPLIED and not why_unaffected(rule, own.facts):
+        if (
+            own
+            and state_by_evidence(rule, own).state in APPLIED
+            and not why_unaffected(rule, own.facts)
+        ):
             upgrade = nearest_without([rule], own.facts.version, facts_of[rule.framework])[1]
         rules.append({
             "id": rule.id,
@@ -70,7 +74,7 @@ def examine(settings: Settings, table: Table) -> dict[str, Any]:
         })  # fmt: skip
     frameworks = {
         name: {
-            "package": all_frameworks()[name].distribution,
+            "package": adapters()[name].distribution,
             "version": own.facts.version,
             "measured": is_measured(name, own.facts.version),
             "rules_checked": len(own.checked),
@@ -85,7 +89,7 @@ def examine(settings: Settings, table: Table) -> dict[str, Any]:
         "host": {**asdict(machine), "features": sorted(machine.features), "cpu": cpu_name()},
         "table": table.version,
         "mode": settings.mode,
-        "enabled_for_environment": environment.is_enabled(),
+        "enabled_for_environment": site_packages.is_enabled(),
         "frameworks": frameworks,
         "rules": rules,
     }
@@ -104,7 +108,7 @@ def _print(report: dict[str, Any]) -> None:
             "for this environment" if report["enabled_for_environment"] else "by install() only",
         ),
     ]
-    for name in all_frameworks():
+    for name in adapters():
         if found := report["frameworks"].get(name):
             parts = [f"{found['package']} {found['version']}"]
             parts += [f"{key}: {value}" for key, value in found["details"].items()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from safecast.cli import _shared
-from safecast.guard import environment
+from safecast.guard import site_packages
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, on: bool = True) -> int:
-    path = environment.switch(on)
+    path = site_packages.switch(on)
     if args.json:
         _shared.print_json({"enabled": on, "file": str(path)})
     else:

@@ -6,23 +6,24 @@ import argparse
 import math
 import os
 import re
-import signal
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from safecast import host
 from safecast._errors import SafecastError, printable, unknown
+from safecast.adapter import adapters
 from safecast.cli import _shared, verify
 from safecast.cli._shared import count
-from safecast.frameworks import all_frameworks
-from safecast.guard.decide import APPLIED, current_evidence, decide, load_table
+from safecast.guard.activation import APPLIED, current_evidence, decide, load_table
 from safecast.guard.settings import Settings
-
-if TYPE_CHECKING:
-    from safecast.hunt.logbook import Logbook
-    from safecast.hunt.model import Catch, Encounter, HuntPlan
+from safecast.hunt import page
+from safecast.hunt.generator import SOURCES, hunting_adapters
+from safecast.hunt.model import FINDINGS, CaseResult, FailureGroup, HuntPlan
+from safecast.hunt.search import Hunt, Limits
+from safecast.hunt.summary import summarize
 
 _DEFAULT_BUDGET, _PROGRESS_SECONDS = 600.0, 10
 _LEAST_GIGABYTES = 2
@@ -55,35 +56,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from safecast.hunt import page
-    from safecast.hunt.logbook import Logbook
-    from safecast.hunt.search import Hunt, Limits
-    from safecast.hunt.summary import summarize
 
     plan = _plan(args)
     if not _LEAST_GIGABYTES <= args.memory < 2**20:
         raise SafecastError(f"--memory is in GB, and a compiler needs {_LEAST_GIGABYTES} or more")
     seconds = args.budget or (math.inf if args.programs else _DEFAULT_BUDGET)
     limits = Limits(seconds, args.programs, args.jobs or _shared.cores(), int(args.memory * 2**30))
-    is_interrupted = False
-    with Logbook(args.out, _header(plan)) as logbook:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            before = signal.signal(number, signal.default_int_handler)
-            logbook.callback(signal.signal, number, before)
-        if logbook.encounters:
-            _shared.progress(f"going on after {count(len(logbook.encounters), 'program')}")
-        try:
-            Hunt(plan, limits, logbook, _progress(logbook)).run()
-        except KeyboardInterrupt:
-            is_interrupted = True
-            _shared.progress("interrupted; the same command goes on")
-        summary = {**summarize(logbook), "interrupted": is_interrupted}
-        try:
-            with (args.out / "summary.json").open("w") as file:
-                _shared.print_json(summary, file)
-            (args.out / "summary.html").write_text(page.render(summary), encoding="utf-8")
-        except OSError as error:
-            raise SafecastError(f"{args.out}: {error.strerror}") from None
+    hunt, is_interrupted = Hunt(plan, args.out, _header(plan)), False
+    try:
+        with _shared.signals_as_interrupts():
+            hunt.run(limits, _progress(hunt))
+    except KeyboardInterrupt:
+        is_interrupted = True
+        _shared.progress("interrupted; the same command goes on")
+    summary = {**summarize(hunt), "interrupted": is_interrupted}
+    try:
+        with (args.out / "summary.json").open("w") as file:
+            _shared.print_json(summary, file)
+        (args.out / "summary.html").write_text(page.render(summary), encoding="utf-8")
+    except OSError as error:
+        raise SafecastError(f"{args.out}: {error.strerror}") from None
     if args.json:
         _shared.print_json(summary)
     else:
@@ -96,11 +88,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _plan(args: argparse.Namespace) -> HuntPlan:
-    from safecast.hunt.generator import SOURCES
-    from safecast.hunt.model import HuntPlan
 
-    hunted = [name for name, each in all_frameworks().items() if each.has_part("hunt")]
-    if args.framework not in hunted:
+    if args.framework not in (hunted := hunting_adapters()):
         raise SafecastError(f"--framework: {unknown('framework', args.framework, hunted)}")
     shard = re.fullmatch(r"(\d{1,9})/(\d{1,9})", args.shard)
     if not (shard and 1 <= int(shard[1]) <= int(shard[2])):
@@ -123,11 +112,10 @@ def _plan(args: argparse.Namespace) -> HuntPlan:
 
 def _header(plan: HuntPlan) -> dict[str, Any]:
     """What must be the same for a hunt to go on."""
-    from safecast import host
 
     table = load_table(plan.settings)
     if not (evidence := current_evidence(table).get(plan.framework)):
-        raise SafecastError(f"{all_frameworks()[plan.framework].distribution} is not installed")
+        raise SafecastError(f"{adapters()[plan.framework].distribution} is not installed")
     states = {r.id: decide(r, evidence, plan.settings).state for r in table.of(plan.framework)}
     return {
         "framework": plan.framework,
@@ -142,20 +130,19 @@ def _header(plan: HuntPlan) -> dict[str, Any]:
     }
 
 
-def _progress(logbook: Logbook) -> Callable[[Encounter | Catch], None]:
-    from safecast.hunt.model import FINDINGS, Catch
+def _progress(hunt: Hunt) -> Callable[[CaseResult | FailureGroup], None]:
 
     shown = time.monotonic()
 
-    def show(entry: Encounter | Catch) -> None:
+    def show(entry: CaseResult | FailureGroup) -> None:
         nonlocal shown
-        if isinstance(entry, Catch):
+        if isinstance(entry, FailureGroup):
             if entry.verdict in FINDINGS:
                 _shared.progress(printable(f"{entry.verdict}: {entry.symptom}"))
         elif time.monotonic() - shown >= _PROGRESS_SECONDS:
             shown = time.monotonic()
-            found = sum(catch.verdict in FINDINGS for catch in logbook.catches.values())
-            programs = count(len(logbook.encounters), "program")
+            found = sum(group.verdict in FINDINGS for group in hunt.groups.values())
+            programs = count(len(hunt.results), "program")
             _shared.progress(f"[{entry.seconds:.0f} s] {programs}, {count(found, 'finding')}")
 
     return show

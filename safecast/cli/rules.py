@@ -7,8 +7,8 @@ import json
 import textwrap
 
 from safecast._errors import printable
+from safecast.adapter import vocabularies
 from safecast.cli import _explain, _lint, _shared
-from safecast.frameworks import vocabularies
 from safecast.table.schema import json_schema
 from safecast.table.write import as_data
 

@@ -8,7 +8,7 @@ import sys
 
 from safecast.cli import _shared
 from safecast.guard import children
-from safecast.guard.decide import load_table
+from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
 
 

@@ -7,20 +7,19 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safecast._errors import SafecastError
+from safecast.adapter import adapters
 from safecast.cli import _shared
 from safecast.cli._shared import count
-from safecast.diagnose.coverage import percent
-from safecast.frameworks import all_frameworks
-from safecast.guard.decide import load_table
+from safecast.diagnose.backend import backend_types
+from safecast.diagnose.finding import Finding
+from safecast.diagnose.launch import Launch
+from safecast.diagnose.verify import Verification, percent
+from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
-
-if TYPE_CHECKING:
-    from safecast.diagnose.launch import Launch
-    from safecast.diagnose.model import Finding
-    from safecast.diagnose.verify import Verification
+from safecast.sandbox.session import Session
 
 FOUND, PROGRAM_FAILED, UNFINISHED, INTERRUPTED = 1, 3, 4, 130
 _NAMES_SHOWN = 3
@@ -71,11 +70,9 @@ def percentage(text: str) -> float:
 
 
 def launch_of(args: argparse.Namespace, output: int | None) -> Launch:
-    from safecast.diagnose.backend import backend_types
-    from safecast.diagnose.launch import Launch
 
     program = _shared.program_arguments(args)
-    if not any(all_frameworks()[name].installed_version() for name in backend_types()):
+    if not any(adapters()[name].installed_version() for name in backend_types()):
         raise SafecastError(f"this command needs {' or '.join(backend_types())}: none is installed")
     settings = Settings.from_environment(os.environ).with_arguments(ignore_table=args.ignore_table)
     load_table(settings)  # a bad rule file stops us here, not in the middle of the program
@@ -97,12 +94,10 @@ def progress_printer() -> Callable[[str], None]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from safecast.diagnose.session import Session
-    from safecast.diagnose.verify import Verification
 
     launch = launch_of(args, sys.stderr.fileno() if args.json else None)
     with Session(args.budget, args.hang_after, progress_printer()) as session:
-        session.stop_at_signals()
+        session.enter_context(_shared.signals_as_interrupts())
         result = Verification(session, launch)
         with session.until_stopped():
             result.run(share=0.5)
@@ -150,7 +145,7 @@ def describe_finding(finding: Finding) -> dict[str, Any]:
         "call": finding.call,
         "ops": finding.ops,
         "seen_in": finding.seen_in,
-        "judges": finding.opinions,
+        "judges": finding.opinions_in_words,
     }
 
 
@@ -164,7 +159,7 @@ def print_finding(finding: Finding) -> None:
     if others:
         print(f"  also from: {_some(others, _NAMES_SHOWN)}")
     print(f"  {finding.failure.detail}")
-    for judge, opinion in finding.opinions.items():
+    for judge, opinion in finding.opinions_in_words.items():
         print(f"  {judge}: {opinion}")
     if finding.seen_in == "piece":
         print("  seen in a piece of the program, compiled alone; the whole has no useful bound")

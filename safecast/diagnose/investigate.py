@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from safecast._errors import Inconclusive
 from safecast.diagnose import report
-from safecast.diagnose.backend import Backend
-from safecast.diagnose.explain import appraise, explain
-from safecast.diagnose.model import Case, Draft, Finding, Inconclusive
-from safecast.diagnose.shrink import FEW_OPS, shrink
-from safecast.guard.decide import current_evidence, decide, load_table, weigh
+from safecast.diagnose.backend import Backend, Draft
+from safecast.diagnose.finding import Finding
+from safecast.diagnose.root_cause import appraise
+from safecast.diagnose.shrink import FEW_OPS
+from safecast.guard.activation import current_evidence, decide, load_table, state_by_evidence
 from safecast.guard.settings import Settings
+from safecast.judge import Case
 from safecast.table import Rule
 
 _MOST_PROOFS = 3
@@ -24,20 +26,11 @@ Proof = Callable[[Finding], "bool | None"]
 """Tries a finding's draft: True if it cures, False if not, and None if that stayed open."""
 
 
-def investigate(backend: Backend[Any], case: Case[Any]) -> Finding | None:
-    """For a case without a script. None if the compiler is right. Raises Inconclusive."""
-    if finding := backend.replay(case):
-        locate(finding)
-        cure(finding, lambda own: _under(own, own.draft).passes(own.original))
-        explain(finding)
-    return finding
-
-
 def locate(finding: Finding) -> None:
     """Shrinks it to the ops at fault. Raises Inconclusive if it then is no sure fault."""
     backend, kind = finding.backend, finding.failure.kind
     backend.session.progress(f"{finding.program}: {kind}; looking for the ops at fault")
-    shrink(finding, backend.shrink_passes)
+    finding.shrink(backend.op_passes())
     if kind == "wrong result":
         finding.opinions = backend.second_opinions(finding.case)
         if backend.is_disputed(finding.opinions):
@@ -53,7 +46,7 @@ def cure(finding: Finding, prove: Proof, *, is_new: bool = False) -> None:
     backend = finding.backend
     backend.session.progress("shrinking shapes and values")
     located = finding.case, finding.failure
-    shrink(finding, backend.data_passes)
+    finding.shrink(backend.data_passes())
     if finding.opinions and backend.is_disputed(backend.second_opinions(finding.case)):
         finding.case, finding.failure = located  # made-up numbers have led to something else
     if not (is_new or backend.settings.ignore_table) and look_up(finding, backend.settings):
@@ -67,6 +60,11 @@ def cure(finding: Finding, prove: Proof, *, is_new: bool = False) -> None:
             appraise(finding, guarded, _drafted_rule(finding, guarded))
             return
         finding.draft = None
+
+
+def cures_the_original(finding: Finding) -> bool:
+    """The proof for a case that has no script to run again."""
+    return _under(finding, finding.draft).passes(finding.original)
 
 
 def describe(finding: Finding) -> None:
@@ -84,7 +82,11 @@ def look_up(finding: Finding, settings: Settings) -> bool:
         matched = backend.matching(case, table.of(backend.framework))
         decisions = {name: decide(table.rules[name], evidence, settings) for name in matched}
         # A rule for other releases may cure it by chance, so it comes last.
-        due = {name: weigh(table.rules[name], evidence).state for name in matched if evidence}
+        due = {
+            name: state_by_evidence(table.rules[name], evidence).state
+            for name in matched
+            if evidence
+        }
         for name in sorted(matched, key=lambda name: (decisions[name].state, due.get(name, ""))):
             if backend.under(settings.for_rule_alone(name, table.rules)).passes(case):
                 state, reason, _ = decisions[name]
@@ -126,31 +128,31 @@ def _matches(finding: Finding, draft: Draft, case: Case[Any]) -> bool:
 def _working_drafts(finding: Finding) -> Iterator[Draft]:
     """Rules that cure the shrunken case, and this fault in the one that it came from."""
     small = finding.case
-    for ladder in finding.backend.drafts(small):
-        finding.backend.session.progress(f"trying {ladder[0]}")
-        ladder = list(itertools.dropwhile(lambda own: not _matches(finding, own, small), ladder))
-        if not ladder or not (narrowest := _under(finding, ladder[0])).passes(small):
+    for drafts in finding.backend.drafts(small):
+        finding.backend.session.progress(f"trying {drafts[0]}")
+        drafts = list(itertools.dropwhile(lambda own: not _matches(finding, own, small), drafts))
+        if not drafts or not (narrowest := _under(finding, drafts[0])).passes(small):
             continue
-        probe, partial = narrowest.finished_probe(ladder[0], small), []
-        for draft in (replace(draft, probe=probe) for draft in ladder):
+        probe, partial = narrowest.finished_probe(drafts[0], small), []
+        for draft in (replace(draft, probe=probe) for draft in drafts):
             if (trial := _under(finding, draft)).passes(small):
                 if trial.passes(finding.original):
                     yield draft
                 else:
                     partial.append(draft)
-        if len(partial) == len(ladder):
-            yield from (draft for draft in partial if _bares_another_fault(finding, draft))
+        if len(partial) == len(drafts):
+            yield from (draft for draft in partial if _reveals_another_fault(finding, draft))
 
 
-def _bares_another_fault(finding: Finding, draft: Draft) -> bool:
+def _reveals_another_fault(finding: Finding, draft: Draft) -> bool:
     """One program may hold several faults, so that no single rule makes it right."""
     trial, case = _under(finding, draft), finding.original
     if not _matches(finding, draft, case):
         return False
     with contextlib.suppress(Inconclusive):
-        if failure := trial.test(case):
+        if (failure := trial.test(case)).is_wrong:
             trial.session.progress("the program still fails; looking for a second fault")
             second = Finding(trial, case, failure)
-            shrink(second, trial.shrink_passes)
+            second.shrink(trial.op_passes())
             return second.outline != finding.outline
     return False

@@ -10,11 +10,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from safecast.diagnose.recording import CALLS_VARIABLE, Busy, Journal
-from safecast.diagnose.session import Session
-from safecast.guard.children import JOURNAL_VARIABLE, STARTUP_FOLDER
+from safecast.diagnose.recording import CALLS_VARIABLE, Busy, Recording
+from safecast.guard.children import RECORDING_VARIABLE, STARTUP_FOLDER
 from safecast.guard.settings import Settings
 from safecast.sandbox import describe_exit
+from safecast.sandbox.session import Session
 
 _POLL_SECONDS = 0.1
 
@@ -47,13 +47,13 @@ class Ending:
         return describe_exit(self.returncode)
 
 
-def run_recorded(launch: Launch, journal: Journal, seconds: float, session: Session) -> Ending:
+def run_recorded(launch: Launch, recording: Recording, seconds: float, session: Session) -> Ending:
     path = [STARTUP_FOLDER, os.environ.get("PYTHONPATH", "")]
     environment = {
         **os.environ,
         **launch.settings.to_environment(),
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
-        JOURNAL_VARIABLE: str(journal.folder),
+        RECORDING_VARIABLE: str(recording.folder),
         CALLS_VARIABLE: " ".join(map(str, launch.calls)),
     }
     deadline = time.monotonic() + seconds
@@ -63,7 +63,7 @@ def run_recorded(launch: Launch, journal: Journal, seconds: float, session: Sess
         while time.monotonic() < deadline:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 returncode = process.wait(_POLL_SECONDS)
-                return Ending(returncode, journal.busy() if returncode else ())
-            if stuck := [b for b in journal.busy() if time.time() - b.since > session.hang_after]:
+                return Ending(returncode, recording.busy() if returncode else ())
+            if stuck := [b for b in recording.busy() if time.time() - b.since > session.hang_after]:
                 return Ending(None, stuck)
         return Ending(None)

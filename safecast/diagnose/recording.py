@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-CALLS_VARIABLE = "SAFECAST_JOURNAL_CALLS"
+CALLS_VARIABLE = "SAFECAST_RECORDING_CALLS"
 
 COMPILING = 0
 """Stands for a call's number, which counts from 1."""
@@ -22,7 +22,7 @@ _STATUS = struct.Struct("qqdq")
 
 
 @dataclass(frozen=True)
-class Compiled:
+class RecordedProgram:
     """A program as the user's process handed it to the compiler."""
 
     framework: str
@@ -41,7 +41,7 @@ class Busy:
     since: float
 
 
-class Journal:
+class Recording:
     """Entries are named `key.call.kind`, where a key is `process-program`."""
 
     def __init__(self, folder: Path) -> None:

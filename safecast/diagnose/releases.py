@@ -11,10 +11,10 @@ from itertools import islice
 from typing import Any
 
 from safecast._errors import SafecastError
-from safecast.diagnose.backend import Backend
-from safecast.diagnose.model import Description, ReleaseHistory
-from safecast.diagnose.standalone import ScriptExit, run_script
-from safecast.frameworks import all_frameworks
+from safecast.adapter import adapters
+from safecast.diagnose.backend import Backend, Description
+from safecast.diagnose.finding import ReleaseHistory
+from safecast.diagnose.run_reproducer import ScriptExit, run_script
 
 _UV_SECONDS = 1800.0
 _NEWER_PYTHONS = 3
@@ -52,7 +52,7 @@ def first_bad(installed: str, older: Iterator[str], is_wrong: IsWrong) -> tuple[
 def search_releases(
     backend: Backend[Any], description: Description, failure: ScriptExit
 ) -> ReleaseHistory:
-    framework, session = all_frameworks()[backend.framework], backend.session
+    framework, session = adapters()[backend.framework], backend.session
     name, installed = framework.distribution, str(framework.installed_version()).partition("+")[0]
     own_python, uv = "{}.{}".format(*sys.version_info), find_uv()
     outcomes: dict[str, bool | None] = {installed: True}

@@ -14,18 +14,20 @@ from typing import Any
 
 from safecast import host
 from safecast._errors import SafecastError
-from safecast.diagnose.model import Description, Finding
-from safecast.frameworks import all_frameworks
-from safecast.guard.decide import current_facts
+from safecast.adapter import adapters
+from safecast.diagnose.backend import Description
+from safecast.diagnose.finding import Finding
+from safecast.guard.activation import current_facts
 from safecast.table import parse_version
 from safecast.table.write import as_toml
 
 RULE_FILE = "rule.toml"
-_VERBS = {
+VERBS = {
     "wrong result": "gives a wrong result",
     "crash": "kills the process",
     "hang": "hangs",
     "error": "raises an error in the compiler",
+    "memory": "needs far more memory",
 }
 _NOTES = {
     True: "With it, a rerun of the program that it was written for no longer showed the fault.",
@@ -98,11 +100,11 @@ def symptom(finding: Finding) -> str:
     dtypes = dict.fromkeys(dtype for op in outline for dtype in op.dtypes[:1] + op.dtypes[-1:])
     names = [name for name, _ in itertools.groupby(op.name for op in outline)]
     chain = " then ".join(names[-6:]) or "a constant"
-    return f"{chain}{' on ' * bool(dtypes)}{', '.join(dtypes)} {_VERBS[finding.failure.kind]}."
+    return f"{chain}{' on ' * bool(dtypes)}{', '.join(dtypes)} {VERBS[finding.failure.kind]}."
 
 
 def _condition(framework: str) -> dict[str, Any]:
-    facts = current_facts(all_frameworks()[framework])
+    facts = current_facts(adapters()[framework])
     assert facts is not None
     numbers = [*parse_version(facts.version), 0, 0, 0][: max(3, len(parse_version(facts.version)))]
     relevant = _TARGET_FEATURES.get(facts.arch, ())
@@ -140,9 +142,9 @@ def explanation(finding: Finding) -> list[str]:
         is_tried = finding.reproduces is not None
         return [f"The reproducer {'does NOT show the fault' if is_tried else 'was not run'}."]
     said = ["No part of the compiler was singled out."]
-    if culprit := finding.culprit:
-        evidence = culprit.evidence or "the reproducer is right without that"
-        said = [f"The fault needs {culprit.component}: {evidence}."]
+    if cause := finding.cause:
+        evidence = cause.evidence or "the reproducer is right without that"
+        said = [f"The fault needs {cause.component}: {evidence}."]
     if history := finding.releases:
         name, first = history.distribution, history.first_bad
         said.append(
@@ -166,9 +168,9 @@ def _report(finding: Finding, description: Description, with_values: bool) -> st
         detail = re.sub(r"(?<![\w)>])/[^\s\"']+/[^\s\"']+", "<path>", failure.detail)
         sections += [f"````python\n{description.reproducer}````", "What happens:", _code(detail)]
     else:
-        what = f"This {_VERBS[failure.kind]}, on values that are left out:"
+        what = f"This {VERBS[failure.kind]}, on values that are left out:"
         sections += [what, _code(description.types or "\n".join(finding.ops))]
-    opinions = (f"{who[0].upper()}{who[1:]}: {says}." for who, says in finding.opinions.items())
+    opinions = (f"{j[0].upper()}{j[1:]}: {says}." for j, says in finding.opinions_in_words.items())
     sections.append("\n".join(f"- {line}" for line in (*explanation(finding), *opinions)))
     if finding.workaround:
         sections += ["Workaround:", _code(finding.workaround.workaround)]

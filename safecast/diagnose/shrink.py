@@ -1,45 +1,50 @@
-"""Makes a finding's case smaller for as long as it fails in the same way."""
+"""Makes a case smaller for as long as a predicate holds of it.
+
+A pass proposes edits, and the shrinker decides. It takes no case with more ops than the one that it
+has, and tests no case twice, so any sequence of passes ends. Edits of equal size, such as plainer
+numbers, are taken too. Passes come in the order of their gain for each compile: first those that
+drop long runs of ops, then single ops, and last shapes and values, after which ops may go again.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from safecast.diagnose.model import Case, Finding, Inconclusive
+from safecast._errors import Inconclusive
+from safecast.judge import Case, Verdict
 
 FEW_OPS = 40
 
 
+@dataclass
 class Shrinker:
-    """What a pass works with. It tests no case twice and takes none larger, so passes end."""
+    case: Case[Any]
+    failure: Verdict
+    predicate: Callable[[Case[Any]], Verdict | None]
+    """How a case fails, or None if it is not to be taken. It may raise Inconclusive for that."""
+    size: Callable[[Case[Any]], int]
+    fingerprint: Callable[[Case[Any]], Hashable]
 
-    def __init__(self, finding: Finding) -> None:
-        self.finding, self.backend = finding, finding.backend
-        self._test = self.backend.test_of_variants(finding)
-        self._tried = {self.backend.fingerprint(finding.case)}
-        self._size = len(finding.outline)
+    def __post_init__(self) -> None:
+        self._tried = {self.fingerprint(self.case)}
 
-    @property
-    def case(self) -> Case[Any]:
-        return self.finding.case
+    def run(self, passes: Iterable[Pass]) -> None:
+        for each in passes:
+            with contextlib.suppress(Inconclusive):
+                each(self)
 
     def attempt(self, case: Case[Any]) -> bool:
-        """Takes the case if it fails as the finding does."""
-        key, size = self.backend.fingerprint(case), len(self.backend.outline(case.program))
-        if key in self._tried or size > self._size:
+        """True if the case is taken."""
+        if (key := self.fingerprint(case)) in self._tried or self.size(case) > self.size(self.case):
             return False
         self._tried.add(key)
-        try:
-            failure = self._test(case)
-        except Inconclusive:
-            return False
-        if failure is None or not failure.resembles(self.finding.failure):
-            return False
-        if size < self._size:
-            self.backend.session.progress(f"  shrunk to {size} ops")
-        self.finding.case, self.finding.failure, self._size = case, failure, size
-        return True
+        with contextlib.suppress(Inconclusive):
+            if failure := self.predicate(case):
+                self.case, self.failure = case, failure
+        return self.case is case
 
     def repeat(self, variants: Callable[[Case[Any]], Iterable[Case[Any]]]) -> bool:
         """Takes the first variant that fails, again and again. True if there was any."""
@@ -49,8 +54,4 @@ class Shrinker:
         return self.case is not before
 
 
-def shrink(finding: Finding, passes: Iterable[Callable[[Shrinker], None]]) -> None:
-    shrinker = Shrinker(finding)
-    for each in passes:
-        with contextlib.suppress(Inconclusive):
-            each(shrinker)
+Pass = Callable[[Shrinker], None]

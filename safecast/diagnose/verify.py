@@ -1,4 +1,4 @@
-"""Runs the user's program, and judges all that it left in its journal."""
+"""Runs the user's program, and judges all that it left in its recording."""
 
 from __future__ import annotations
 
@@ -8,16 +8,46 @@ import shutil
 from collections import defaultdict
 from typing import Any
 
-from safecast._errors import KnownFaultError
+from safecast._errors import Inconclusive, KnownFaultError
 from safecast.diagnose.backend import Backend, backend_types
-from safecast.diagnose.coverage import Coverage
+from safecast.diagnose.finding import Finding
 from safecast.diagnose.investigate import locate
 from safecast.diagnose.launch import Ending, Launch, run_recorded
-from safecast.diagnose.model import Case, Finding, Inconclusive
-from safecast.diagnose.recording import COMPILING, Compiled, Journal
-from safecast.diagnose.session import Session
+from safecast.diagnose.recording import COMPILING, RecordedProgram, Recording
+from safecast.judge import Case
+from safecast.sandbox.session import Session
 
 _ENDED = "the program ended there"
+
+
+class Coverage:
+    """Of the sampled calls. Each framework has its own unit of work, so each weighs the same."""
+
+    def __init__(self) -> None:
+        self._calls: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        self._unsized = 0
+
+    def add(self, framework: str, work: float, judged: float) -> None:
+        self._calls[framework].append((work, judged))
+
+    def add_unsized(self, calls: int) -> None:
+        """Calls that were not judged, and whose work is unknown. Each counts as the largest."""
+        self._unsized += calls
+
+    @property
+    def share(self) -> float:
+        """From 0 to 1, and 0 if nothing ran."""
+        shares = []
+        for calls in self._calls.values():
+            works, judged = zip(*calls, strict=True)
+            total = sum(works) + self._unsized * max(works)
+            shares.append(sum(judged) / total if total else float(not self._unsized))
+        return min(sum(shares) / len(shares), 1.0) if shares else 0.0
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that "100%" means all."""
+    return f"{int(share * 1000 + 1e-6) / 10:g}%"
 
 
 class Verification:
@@ -46,28 +76,28 @@ class Verification:
     def run(self, share: float, first_only: bool = False) -> None:
         """The program gets at most `share` of the time that is left."""
         session = self._session
-        self._journal = Journal(session.new_path())
+        self._recording = Recording(session.new_path())
         seconds = session.time_left() * share
-        self.ending = run_recorded(self._launch, self._journal, seconds, session)
+        self.ending = run_recorded(self._launch, self._recording, seconds, session)
         session.progress(f"the program {self.ending}")
         self._judge_all(self.ending, first_only)
-        shutil.rmtree(self._journal.folder)
+        shutil.rmtree(self._recording.folder)
 
     def _judge_all(self, ending: Ending, first_only: bool) -> None:
-        journal = self._journal
-        keys = [key for key, _ in journal.entries("program")]
-        self.programs, self.calls = len(keys), journal.call_count()
+        recording = self._recording
+        keys = [key for key, _ in recording.entries("program")]
+        self.programs, self.calls = len(keys), recording.call_count()
         self._uncounted: dict[str, set[int]] = defaultdict(set)
-        for key, call in journal.entries("skipped"):
-            self._leave(key, (journal.read(key, call, "skipped") or [""])[0])
+        for key, call in recording.entries("skipped"):
+            self._leave(key, (recording.read(key, call, "skipped") or [""])[0])
             self._uncounted[key].add(call)
         samples, failed = defaultdict(list), self._failed_calls(ending)
-        for key, call in journal.entries("inputs"):
+        for key, call in recording.entries("inputs"):
             samples[key].append(call)
             self._uncounted[key].add(call)
         self._fired: dict[str, set[str]] = defaultdict(set)
-        for key, call in [] if first_only else journal.entries("fired"):
-            self._fired[key].update(journal.read(key, call, "fired") or ())
+        for key, call in [] if first_only else recording.entries("fired"):
+            self._fired[key].update(recording.read(key, call, "fired") or ())
             self.cures.update((rule, []) for rule in sorted(self._fired[key]))
         pending = sorted(keys, key=lambda key: key not in failed)
         try:
@@ -83,40 +113,40 @@ class Verification:
 
     def _failed_calls(self, ending: Ending) -> dict[str, tuple[int, str]]:
         failed = {busy.key: (busy.call, _ENDED) for busy in ending.unfinished}
-        for key, call in self._journal.entries("error"):
-            kind, message = self._journal.read(key, call, "error") or ("", "")
+        for key, call in self._recording.entries("error"):
+            kind, message = self._recording.read(key, call, "error") or ("", "")
             if kind == KnownFaultError.__name__:
                 self.refusals.append(message)
             else:
                 failed.setdefault(key, (call, f"it raised {kind} there"))
         return failed
 
-    def _compiled(self, key: str) -> Compiled | None:
-        found: list[Compiled] | None = self._journal.read(key, COMPILING, "program")
+    def _recorded(self, key: str) -> RecordedProgram | None:
+        found: list[RecordedProgram] | None = self._recording.read(key, COMPILING, "program")
         return found[0] if found else None
 
     def _leave(self, key: str, reason: str) -> None:
-        compiled = self._compiled(key)
-        name = f"{compiled.name} ({compiled.line})" if compiled else "a program"
+        recorded = self._recorded(key)
+        name = f"{recorded.name} ({recorded.line})" if recorded else "a program"
         self.unjudged[reason][key] = name
 
     def _judge_program(self, key: str, calls: list[int], failed: tuple[int, str] | None) -> None:
-        compiled, read = self._compiled(key), functools.partial(self._journal.read, key)
-        if not (compiled and (self._uncounted[key] or failed)):
+        recorded, read = self._recorded(key), functools.partial(self._recording.read, key)
+        if not (recorded and (self._uncounted[key] or failed)):
             return
-        backend_type = backend_types()[compiled.framework]
-        backend = backend_type(self._session, self._launch.settings, compiled.setup)
+        backend_type = backend_types()[recorded.framework]
+        backend = backend_type(self._session, self._launch.settings, recorded.setup)
         work = None
         try:
-            program = backend.load(compiled)
+            program = backend.load(recorded)
             work = backend.work(program)
             if failed and (finding := self._replay_failure(key, backend, program, *failed)):
-                self._confirm(key, finding, compiled, failed[0])
+                self._confirm(key, finding, recorded, failed[0])
                 return
             for call in calls:
                 if not failed or call != failed[0]:
                     case = backend.case(program, read(call, "inputs") or [])
-                    if self._judge_call(key, compiled, call, backend, case):
+                    if self._judge_call(key, recorded, call, backend, case):
                         return
         except Inconclusive as reason:
             self._leave(key, str(reason))
@@ -124,22 +154,22 @@ class Verification:
         finally:
             if work is not None:
                 for _ in self._uncounted.pop(key):
-                    self.coverage.add(compiled.framework, work, 0)
+                    self.coverage.add(recorded.framework, work, 0)
 
     def _judge_call(
-        self, key: str, compiled: Compiled, call: int, backend: Backend[Any], case: Case[Any]
+        self, key: str, recorded: RecordedProgram, call: int, backend: Backend[Any], case: Case[Any]
     ) -> bool:
         """True if it shows a fault."""
-        assessment = backend.assess(case, self._journal.read(key, call, "outputs"))
+        assessment = backend.assess(case, self._recording.read(key, call, "outputs"))
         for gap in assessment.gaps:
             self._leave(key, gap)
         self.calls_judged += 1
-        if finding := assessment.finding:
+        if finding := Finding.of(backend, assessment):
             finding.whole = case
-        if finding and not self._confirm(key, finding, compiled, call):
-            return False
+            if not self._confirm(key, finding, recorded, call):
+                return False
         self._uncounted[key].discard(call)
-        self.coverage.add(compiled.framework, assessment.work, assessment.judged)
+        self.coverage.add(recorded.framework, assessment.work, assessment.judged)
         for rule in self._fired[key]:
             if True not in self.cures[rule]:
                 self.cures[rule].append(None)
@@ -158,20 +188,20 @@ class Verification:
         self, key: str, backend: Backend[Any], program: Any, call: int, what: str
     ) -> Finding | None:
         # A compiler that is shown the first call's inputs has them saved before it starts.
-        inputs = self._journal.read(key, call or 1, "inputs")
+        inputs = self._recording.read(key, call or 1, "inputs")
         if inputs is None and call != COMPILING:
             self.calls_to_record.append(call)
             self._leave(key, f"{what}, in call {call}, which --call {call} would record")
             return None
-        finding = backend.replay(backend.case(program, inputs))
+        finding = Finding.of(backend, backend.replay(backend.case(program, inputs)))
         if not finding:
             self._leave(key, f"{what}, but a replay shows no fault of the compiler")
             # None of the user's code runs during a compile.
             self.is_failure_unexplained |= (call, what) == (COMPILING, _ENDED)
         return finding
 
-    def _confirm(self, key: str, finding: Finding, compiled: Compiled, call: int) -> bool:
-        finding.program, finding.line, finding.call = compiled.name, compiled.line, call
+    def _confirm(self, key: str, finding: Finding, recorded: RecordedProgram, call: int) -> bool:
+        finding.program, finding.line, finding.call = recorded.name, recorded.line, call
         self.findings.append(finding)
         try:
             if finding.replays:

@@ -10,7 +10,7 @@ from safecast.guard.settings import Settings
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 STARTUP_FOLDER = os.path.join(_PACKAGE, "_startup")
-JOURNAL_VARIABLE = "SAFECAST_JOURNAL"
+RECORDING_VARIABLE = "SAFECAST_RECORDING"
 """Set by `safecast verify`: the folder to record into."""
 EXPLAIN_VARIABLE = "SAFECAST_EXPLAIN"
 """Set by `safecast rules explain`; see `explaining`."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from safecast.guard.source import best_line
+from safecast.guard.user_line import best_line
 from safecast.table import Rule
 from safecast.table.explain import nearest
 from safecast.table.graph import GraphView

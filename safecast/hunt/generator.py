@@ -5,11 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, Protocol, runtime_checkable
 
-from safecast.diagnose.backend import Backend
-from safecast.diagnose.model import Case, Failure, P
-from safecast.diagnose.session import Session
+from safecast.adapter import adapters
+from safecast.diagnose.backend import B, Diagnoses
+from safecast.judge import Case, Verdict
+from safecast.sandbox.session import Session
 from safecast.table import Rule
 
 SOURCES = {"graphs": 6, "probes": 3, "models": 1}
@@ -17,8 +18,8 @@ SOURCES = {"graphs": 6, "probes": 3, "models": 1}
 
 
 @dataclass(frozen=True)
-class Specimen(Generic[P]):
-    case: Case[P]
+class GeneratedCase:
+    case: Case[Any]
     origin: str = ""
     """The rule whose probe it was made from, or the name of the model's fragment."""
     setup: Mapping[str, Any] = field(default_factory=dict)
@@ -26,7 +27,7 @@ class Specimen(Generic[P]):
 
 
 @dataclass(frozen=True, eq=False)
-class Generator(ABC, Generic[P]):
+class Generator(ABC, Generic[B]):
     """Its methods may raise Inconclusive. Like a `Backend`, it calls its framework in a sandbox."""
 
     session: Session
@@ -41,13 +42,22 @@ class Generator(ABC, Generic[P]):
     """Names the compiler's cache on disk. Unless it is set, a hunt has a cache of its own."""
 
     @abstractmethod
-    def draw(self, source: str, seed: str) -> Specimen[P]:
+    def draw(self, source: str, seed: str) -> GeneratedCase:
         """A valid program of a few megabytes at most, and the same one for the same seed."""
 
-    def test(self, backend: Backend[P], case: Case[P]) -> Failure | None:
+    def test(self, backend: B, case: Case[Any]) -> Verdict:
         """As `Backend.test`, but raises Inconclusive if no wrong value could have been seen."""
         return backend.test(case)
 
-    def memory(self, backend: Backend[P], case: Case[P]) -> int | None:
+    def memory(self, backend: B, case: Case[Any]) -> int | None:
         """The bytes that a call needs, with its inputs and results. None if that is unknown."""
         return None
+
+
+@runtime_checkable
+class Hunts(Diagnoses, Protocol):
+    def generator_type(self) -> type[Generator[Any]]: ...
+
+
+def hunting_adapters() -> dict[str, Hunts]:
+    return {name: each for name, each in adapters().items() if isinstance(each, Hunts)}

@@ -10,18 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from safecast._errors import Inconclusive, first_line
 from safecast.diagnose.backend import Backend
-from safecast.diagnose.model import Case, Failure, Finding, Inconclusive
-from safecast.diagnose.session import OutOfTime, Session
-from safecast.diagnose.shrink import shrink
-from safecast.frameworks import all_frameworks
-from safecast.guard.decide import APPLIED, current_evidence, decide, load_table
+from safecast.diagnose.finding import Finding
+from safecast.guard.activation import APPLIED, current_evidence, decide, load_table
 from safecast.guard.settings import Settings
-from safecast.hunt import kinship
-from safecast.hunt.generator import Generator, Specimen
-from safecast.hunt.model import CAUGHT, CURED, RIGHT, UNJUDGED, Catch, Encounter, HuntPlan
-from safecast.hunt.verdicts import MEMORY, Quarry, settle
-from safecast.sandbox import CallFailed
+from safecast.hunt import grouping
+from safecast.hunt.generator import GeneratedCase, hunting_adapters
+from safecast.hunt.model import CAUGHT, CURED, RIGHT, UNJUDGED, CaseResult, FailureGroup, HuntPlan
+from safecast.hunt.triage import PendingFailure, settle
+from safecast.judge import Case, Verdict
+from safecast.sandbox.session import OutOfTime, Session
 from safecast.table import Rule
 
 PATIENCE = 6
@@ -29,17 +28,12 @@ PATIENCE = 6
 _FAR_MORE, _NEGLIGIBLE_BYTES = 8, 2**18
 
 
-def generator_type(framework: str) -> type[Generator[Any]]:
-    found: type[Generator[Any]] = all_frameworks()[framework].part("hunt").GENERATOR
-    return found
-
-
 class Hunter(contextlib.ExitStack):
     def __init__(self, plan: HuntPlan, folder: Path) -> None:
         super().__init__()
         self._plan, self._folder, self._table = plan, folder, load_table(plan.settings)
-        framework, kind = plan.framework, generator_type(plan.framework)
-        self._backend_type = all_frameworks()[framework].part("diagnose").BACKEND
+        framework, adapter = plan.framework, hunting_adapters()[plan.framework]
+        self._backend_type, kind = adapter.backend_type(), adapter.generator_type()
         # Apart, since to change the guard empties the framework's caches, and since a fault may
         # have corrupted the memory of the process that met it.
         self._sessions = {
@@ -53,77 +47,73 @@ class Hunter(contextlib.ExitStack):
         probed = load_table(replace(plan.settings, ignore_table=False)).of(framework)
         probed = [rule for rule in probed if rule.id in plan.mutated or not plan.mutated]
         self._generator = kind(self._sessions["bare"], probed)
-        self.quarry: Quarry | None = None
+        self.pending: PendingFailure | None = None
         """Of the last program, if that was caught and is not a known duplicate."""
 
-    def examine(self, number: int, catches: Sequence[Catch]) -> Encounter:
-        """`catches` are the groups so far."""
+    def examine(self, number: int, groups: Sequence[FailureGroup]) -> CaseResult:
         self._renew_time()
-        self.quarry, found = None, Encounter(number, RIGHT)
+        self.pending, found = None, CaseResult(number, RIGHT)
         try:
             plan = self._plan
-            specimen = self._generator.draw(plan.source_of(number), plan.seed_of(number))
-            found = replace(found, origin=specimen.origin)
-            return self._examine(found, specimen, catches)
-        except (Inconclusive, CallFailed) as reason:
-            return replace(found, verdict=UNJUDGED, detail=str(reason).partition("\n")[0][:200])
+            generated = self._generator.draw(plan.source_of(number), plan.seed_of(number))
+            found = replace(found, origin=generated.origin)
+            return self._examine(found, generated, groups)
+        except Inconclusive as reason:
+            return replace(found, verdict=UNJUDGED, detail=first_line(reason))
         except OutOfTime:
             return replace(found, verdict=UNJUDGED, detail="it took too long")
 
-    def diagnose(self, found: Encounter) -> Catch:
+    def diagnose(self, found: CaseResult) -> FailureGroup:
         """For the last program."""
-        assert self.quarry
+        assert self.pending
         self._renew_time()
-        return settle(self.quarry, found, self._folder)
+        return settle(self.pending, found, self._folder)
 
     def _renew_time(self) -> None:
         for session in self._sessions.values():
             session.allow(PATIENCE * session.hang_after)
 
     def _examine(
-        self, found: Encounter, specimen: Specimen[Any], catches: Sequence[Catch]
-    ) -> Encounter:
+        self, found: CaseResult, generated: GeneratedCase, groups: Sequence[FailureGroup]
+    ) -> CaseResult:
         def backend(session: str, settings: Settings) -> Backend[Any]:
-            made: Backend[Any] = self._backend_type(
-                self._sessions[session], settings, specimen.setup
-            )
-            return made
+            return self._backend_type(self._sessions[session], settings, generated.setup)
 
-        case, settings = specimen.case, self._plan.settings
+        case, settings = generated.case, self._plan.settings
         bare = backend("bare", replace(settings, disable_all=True))
         guarded, lab = backend("guarded", settings), backend("lab", settings)
-        without = failure = self._generator.test(bare, case)
+        without = verdict = self._generator.test(bare, case)
         matched = bare.matching(case, self._active) if self._active else []
         if matched:
             found = replace(found, is_guarded=True)
-            failure = self._generator.test(guarded, case)
-        if without and not failure:
+            verdict = self._generator.test(guarded, case)
+        if without.is_wrong and not verdict.is_wrong:
             curing = next(self._alone(lab, case, matched, passing=True), None)
             rules = [curing] if curing else matched
             return replace(found, verdict=CURED, detail=without.detail, rules=rules)
-        if matched and not failure and (failure := self._waste(bare, guarded, case)):
+        if matched and not verdict.is_wrong and (waste := self._waste(bare, guarded, case)):
             rules = [n for n in matched if self._waste(bare, self._only(lab, n), case)] or matched
-            self.quarry = Quarry(Finding(lab, case, failure), bare, rules, is_harm=True)
-            return replace(found, verdict=CAUGHT, key=kinship.key_of_harm(MEMORY, rules))
-        if not failure:
+            self.pending = PendingFailure(Finding(lab, case, waste), bare, rules, is_harm=True)
+            return replace(found, verdict=CAUGHT, key=grouping.key_of_harm(waste.kind, rules))
+        if not verdict.is_wrong:
             return found
-        found = replace(found, verdict=CAUGHT, detail=failure.detail)
-        if without and (key := self._duplicate(lab, case, failure, catches)):
+        found = replace(found, verdict=CAUGHT, detail=verdict.detail)
+        if without.is_wrong and (key := self._duplicate(lab, case, verdict, groups)):
             return replace(found, key=key)
-        if not (again := lab.test(case)):
+        if not (again := lab.test(case)).is_wrong:
             raise Inconclusive("it failed once, and not again in another process")
         finding = Finding(lab, case, again)
-        if not without:
+        if not without.is_wrong:
             rules = list(self._alone(lab, case, matched, passing=False)) or matched
-            self.quarry = Quarry(finding, bare, rules, is_harm=True)
-            return replace(found, key=kinship.key_of_harm(again.kind, rules))
-        self.quarry = Quarry(finding, bare)
-        if key := kinship.key_of_message(again):
+            self.pending = PendingFailure(finding, bare, rules, is_harm=True)
+            return replace(found, key=grouping.key_of_harm(again.kind, rules))
+        self.pending = PendingFailure(finding, bare)
+        if key := grouping.key_of_message(again):
             return replace(found, key=key)
         with contextlib.suppress(OutOfTime):
-            shrink(finding, lab.shrink_passes)
+            finding.shrink(lab.op_passes())
         incidental = self._generator.incidental_ops
-        return replace(found, key=kinship.key_of_ops(again, finding.outline, incidental))
+        return replace(found, key=grouping.key_of_ops(again, finding.outline, incidental))
 
     def _only(self, lab: Backend[Any], rule: str) -> Backend[Any]:
         return lab.under(lab.settings.for_rule_alone(rule, self._table.rules))
@@ -136,20 +126,20 @@ class Hunter(contextlib.ExitStack):
             if len(rules) == 1 or self._only(lab, rule).passes(case) == passing:
                 yield rule
 
-    def _waste(self, bare: Backend[Any], guarded: Backend[Any], case: Case[Any]) -> Failure | None:
+    def _waste(self, bare: Backend[Any], guarded: Backend[Any], case: Case[Any]) -> Verdict | None:
         before, after = (self._generator.memory(side, case) for side in (bare, guarded))
         if before is None or after is None or after <= _FAR_MORE * before + _NEGLIGIBLE_BYTES:
             return None
-        return Failure(MEMORY, f"it needs {after:,} bytes guarded, and {before:,} unguarded")
+        return Verdict("memory", f"it needs {after:,} bytes guarded, and {before:,} unguarded")
 
     def _duplicate(
-        self, lab: Backend[Any], case: Case[Any], failure: Failure, catches: Sequence[Catch]
+        self, lab: Backend[Any], case: Case[Any], failure: Verdict, groups: Sequence[FailureGroup]
     ) -> str | None:
         """The group that has its message, or whose drafted rule cures it. That saves shrinking."""
-        key = kinship.key_of_message(failure)
-        if any(catch.key == key for catch in catches):
+        key = grouping.key_of_message(failure)
+        if any(group.key == key for group in groups):
             return key
-        drafted = {c.draft_id: c for c in catches if c.draft_id and c.kind == failure.kind}
+        drafted = {c.draft_id: c for c in groups if c.draft_id and c.kind == failure.kind}
         files = {name: self._folder / c.folder / "rule.toml" for name, c in drafted.items()}
         files = {name: path for name, path in files.items() if path.exists()}
         rules = [self._drafted_rule(name, path) for name, path in files.items()]

@@ -8,8 +8,9 @@ import resource
 from collections.abc import Sequence
 from pathlib import Path
 
-from safecast.hunt.hunter import PATIENCE, Hunter, generator_type
-from safecast.hunt.model import Catch, Encounter, HuntPlan
+from safecast.hunt.generator import hunting_adapters
+from safecast.hunt.hunter import PATIENCE, Hunter
+from safecast.hunt.model import CaseResult, FailureGroup, HuntPlan
 from safecast.sandbox import Sandbox
 
 # Frameworks keep something of every program that they compile.
@@ -28,20 +29,24 @@ class Job:
     def __init__(self, plan: HuntPlan, folder: Path, memory: int) -> None:
         self._setup, self._count = (plan, folder.resolve(), memory), 0
         self._sandbox = Sandbox({**_ENVIRONMENT, "SAFECAST_DISABLE": ""})
-        self._timeout = 3 * PATIENCE * generator_type(plan.framework).hang_after
+        self._timeout = (
+            3 * PATIENCE * hunting_adapters()[plan.framework].generator_type().hang_after
+        )
 
-    def examine(self, number: int, catches: Sequence[Catch]) -> Encounter:
+    def examine(self, number: int, groups: Sequence[FailureGroup]) -> CaseResult:
         self._count += 1
         if self._count % _PROGRAMS_A_PROCESS == 0:
             self.close()
-        found: Encounter = self._sandbox.call(
-            _examine, self._setup, number, catches, timeout=self._timeout
+        found: CaseResult = self._sandbox.call(
+            _examine, self._setup, number, groups, timeout=self._timeout
         )
         return found
 
-    def diagnose(self, found: Encounter) -> Catch:
-        catch: Catch = self._sandbox.call(_diagnose, self._setup, found, timeout=self._timeout)
-        return catch
+    def diagnose(self, found: CaseResult) -> FailureGroup:
+        group: FailureGroup = self._sandbox.call(
+            _diagnose, self._setup, found, timeout=self._timeout
+        )
+        return group
 
     def close(self) -> None:
         self._sandbox.close()
@@ -54,9 +59,11 @@ def _hunter(plan: HuntPlan, folder: Path, memory: int) -> Hunter:
     return Hunter(plan, folder)
 
 
-def _examine(setup: tuple[HuntPlan, Path, int], number: int, catches: list[Catch]) -> Encounter:
-    return _hunter(*setup).examine(number, catches)
+def _examine(
+    setup: tuple[HuntPlan, Path, int], number: int, groups: list[FailureGroup]
+) -> CaseResult:
+    return _hunter(*setup).examine(number, groups)
 
 
-def _diagnose(setup: tuple[HuntPlan, Path, int], found: Encounter) -> Catch:
+def _diagnose(setup: tuple[HuntPlan, Path, int], found: CaseResult) -> FailureGroup:
     return _hunter(*setup).diagnose(found)

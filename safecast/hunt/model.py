@@ -39,12 +39,12 @@ class HuntPlan:
 
 
 @dataclass(frozen=True)
-class Encounter:
+class CaseResult:
     """What came of one program."""
 
     number: int
     verdict: str
-    """RIGHT, CURED, UNJUDGED, or CAUGHT: the `Catch` of its `key` tells more."""
+    """RIGHT, CURED, UNJUDGED, or CAUGHT: the `FailureGroup` of its `key` tells more."""
     detail: str = ""
     origin: str = ""
     is_guarded: bool = False
@@ -57,7 +57,7 @@ class Encounter:
 
 
 @dataclass(frozen=True)
-class Catch:
+class FailureGroup:
     """A group of programs that fail alike under the guard, as its first was diagnosed."""
 
     key: str

@@ -1,32 +1,23 @@
-"""The summary as one HTML page that loads nothing."""
+"""A hunt's summary as a page."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 from urllib.parse import quote
 
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2127; background: #fff;
-  max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
-h2 { font-size: 1.1rem; margin: 1.6rem 0 .3rem }
-table { border-collapse: collapse } th { font-weight: 600; text-align: left }
-td, th { padding: .2rem .8rem .2rem 0; border-bottom: 1px solid #dde; vertical-align: top }
-div { overflow-x: auto } svg { max-width: 40rem; font-size: 12px }
-"""
+from safecast.campaign.page import Markup, document, table
+
+_STYLE = "svg { max-width: 40rem; font-size: 12px }"
 _WIDTH, _HEIGHT, _MARGIN = 560, 160, 30
 
 
-class _Markup(str):
-    """Text that is HTML already. All other text is escaped."""
-
-
 def render(summary: Mapping[str, Any]) -> str:
-    title = escape(f"Hunt on {summary['framework']} {summary['release']}")
+    title = f"Hunt on {summary['framework']} {summary['release']}"
     findings = (
         [
-            _Markup(f'<a href="{quote(each["folder"])}/report.md">{escape(each["verdict"])}</a>'),
+            Markup(f'<a href="{quote(each["folder"])}/report.md">{escape(each["verdict"])}</a>'),
             *(each[key] for key in ("symptom", "detail", "programs")),
             ", ".join(each["rules"]),
             each["remedy"],
@@ -37,14 +28,14 @@ def render(summary: Mapping[str, Any]) -> str:
     cured = ([each["rule"], each["programs"], each["first_seen"]] for each in summary["cured"])
     groups = (*summary["findings"], *summary["rules_off"], *summary["cured"])
     sections = {
-        "Programs": _table(list(summary["verdicts"]), [list(summary["verdicts"].values())]),
-        "Findings": _table(["what", "symptom", "seen", "programs", "rules", "remedy"], findings),
+        "Programs": table(list(summary["verdicts"]), [list(summary["verdicts"].values())]),
+        "Findings": table(["what", "symptom", "seen", "programs", "rules", "remedy"], findings),
         "Groups of faults against time": _curve(
             [group["first_seen"] for group in groups], summary["seconds"]
         ),
-        "Cured by the guard": _table(["rule", "programs", "first at second"], cured),
-        "Known, with a rule that is off": _table(["rule", "symptom", "programs"], off),
-        "Not judged": _table(["why", "programs"], summary["not_judged"].items()),
+        "Cured by the guard": table(["rule", "programs", "first at second"], cured),
+        "Known, with a rule that is off": table(["rule", "symptom", "programs"], off),
+        "Not judged": table(["why", "programs"], summary["not_judged"].items()),
     }
     about = (
         f"{summary['programs']:,} programs in {summary['seconds']:.0f} s on {summary['cpu']}, from "
@@ -52,22 +43,7 @@ def render(summary: Mapping[str, Any]) -> str:
         f"{summary['guarded_runs']:,}, which also ran guarded."
     )
     body = "".join(f"<h2>{name}</h2>\n{html}\n" for name, html in sections.items() if html)
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>{title}</title><style>{_STYLE}</style>
-<h1>{title}</h1>
-<p>{escape(about)}</p>
-{body}</html>
-"""
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def cells(tag: str, row: Sequence[object]) -> str:
-        texts = (cell if isinstance(cell, _Markup) else escape(str(cell)) for cell in row)
-        return f"<tr>{''.join(f'<{tag}>{text}</{tag}>' for text in texts)}</tr>\n"
-
-    body = "".join(cells("td", row) for row in rows)
-    return body and f"<div><table>{cells('th', headings)}{body}</table></div>"
+    return document(title, _STYLE, f"<p>{escape(about)}</p>\n{body}")
 
 
 def _curve(moments: Sequence[float], seconds: float) -> str:

@@ -5,18 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from safecast._errors import SafecastError
+from safecast._errors import Inconclusive, SafecastError
+from safecast.campaign import run_jobs
+from safecast.campaign.journal import open_journal
 from safecast.hunt.job import Job
-from safecast.hunt.logbook import Logbook
-from safecast.hunt.model import CAUGHT, DISPUTED, UNJUDGED, Catch, Encounter, HuntPlan
-from safecast.sandbox import CallFailed
+from safecast.hunt.model import CAUGHT, DISPUTED, UNJUDGED, CaseResult, FailureGroup, HuntPlan
 
+_JOURNAL, _FORMAT = "hunt.jsonl", 1
 _MOST_UNJUDGED_IN_A_ROW = 20
+
+Entry = CaseResult | FailureGroup
 
 
 @dataclass(frozen=True)
@@ -30,71 +33,60 @@ class Limits:
 
 
 class Hunt:
-    def __init__(
-        self,
-        plan: HuntPlan,
-        limits: Limits,
-        logbook: Logbook,
-        show: Callable[[Encounter | Catch], None] = lambda _: None,
-    ) -> None:
-        self._limits, self._logbook, self._show = limits, logbook, show
-        self._jobs = [Job(plan, logbook.folder, limits.memory) for _ in range(limits.jobs)]
-        self._began = time.monotonic() - logbook.seconds
-        numbers = map(plan.number, itertools.islice(itertools.count(), limits.programs))
-        self._numbers = (number for number in numbers if number not in logbook.encounters)
-        self._pool = ThreadPoolExecutor(limits.jobs)
-        self._tasks: dict[Future[Any], tuple[Job, int | Encounter]] = {}
-        """What each job is at: the number that it examines, or what it diagnoses."""
+    """Takes a folder that is empty, or that holds a hunt of the same `header`."""
+
+    def __init__(self, plan: HuntPlan, folder: Path, header: Mapping[str, Any]) -> None:
+        self._plan, self._folder, self.header = plan, folder, header
+        self.results: dict[int, CaseResult] = {}
+        self.groups: dict[str, FailureGroup] = {}
+        self._claims: dict[str, int] = {}
+        """For each group, the program that is diagnosed for all of it."""
         self._unjudged = 0
 
-    def run(self) -> None:
-        """However it ends, the logbook is whole and no process is left."""
-        try:
-            for job in self._jobs:
-                self._next_program(job)
-            while self._tasks:
-                for task in wait(self._tasks, return_when=FIRST_COMPLETED).done:
-                    self._finish(task, *self._tasks.pop(task))
-        finally:
-            is_busy = True
-            while is_busy:  # a thread may be just about to start its process
-                is_busy = bool(wait(self._tasks, timeout=0.05).not_done)
-                for job in self._jobs:
-                    job.close()
-            self._pool.shutdown()
+    @property
+    def seconds(self) -> float:
+        """That the hunt has taken, in all its runs."""
+        return max((each.seconds for each in self.results.values()), default=0.0)
 
-    def _next_program(self, job: Job) -> None:
-        in_time = time.monotonic() - self._began < self._limits.seconds
-        if in_time and (number := next(self._numbers, None)) is not None:
-            catches = list(self._logbook.catches.values())
-            self._tasks[self._pool.submit(job.examine, number, catches)] = job, number
+    def run(self, limits: Limits, show: Callable[[Entry], None]) -> None:
+        """However it ends, the journal is whole and no process is left."""
+        plan, path = self._plan, self._folder / _JOURNAL
+        if not path.exists() and any(self._folder.glob("*")):
+            problem = f"{self._folder} is neither empty nor a hunt's"
+            raise SafecastError(f"{problem}; name another folder with --out")
 
-    def _finish(self, task: Future[Any], job: Job, subject: int | Encounter) -> None:
-        if isinstance(subject, Encounter):
-            found = subject
-            try:
-                self._note(task.result())
-            except CallFailed as failure:
-                problem = f"it could not be diagnosed ({failure})"
-                self._note(Catch(found.key, DISPUTED, found.number, found.detail, problem))
+        def record(entry: Entry) -> None:
+            add({"catch" if isinstance(entry, FailureGroup) else "program": asdict(entry)})
+            show(entry)
+            self._unjudged = self._unjudged + 1 if entry.verdict == UNJUDGED else 0
+            if self._unjudged == _MOST_UNJUDGED_IN_A_ROW:
+                raise SafecastError(f"no program can be judged here: {entry.detail}")
+
+        with open_journal(path, {"format": _FORMAT, **self.header}, self._keep) as add:
+            self._began = time.monotonic() - self.seconds
+            end = self._began + limits.seconds
+            numbers = map(plan.number, itertools.islice(itertools.count(), limits.programs))
+            new = (number for number in numbers if number not in self.results)
+            due = itertools.takewhile(lambda _: time.monotonic() < end, new)
+            jobs = [Job(plan, self._folder, limits.memory) for _ in range(limits.jobs)]
+            run_jobs(jobs, due, self._examine, record)
+
+    def _keep(self, line: Mapping[str, Any]) -> None:
+        if "catch" in line:
+            self.groups[line["catch"]["key"]] = FailureGroup(**line["catch"])
         else:
+            self.results[line["program"]["number"]] = CaseResult(**line["program"])
+
+    def _examine(self, job: Job, number: int) -> Iterator[Entry]:
+        try:
+            found = job.examine(number, list(self.groups.values()))
+        except Inconclusive as failure:
+            found = CaseResult(number, UNJUDGED, f"it could not be examined ({failure})"[:200])
+        is_new = found.verdict == CAUGHT and found.key not in self.groups
+        if is_new and self._claims.setdefault(found.key, number) == number:
             try:
-                found = task.result()
-            except CallFailed as failure:
-                found = Encounter(subject, UNJUDGED, f"it could not be examined ({failure})"[:200])
-            if found.verdict == CAUGHT and not self._is_claimed(found.key):
-                self._tasks[self._pool.submit(job.diagnose, found)] = job, found
-                return
-        self._note(replace(found, seconds=round(time.monotonic() - self._began, 2)))
-        self._unjudged = self._unjudged + 1 if found.verdict == UNJUDGED else 0
-        if self._unjudged == _MOST_UNJUDGED_IN_A_ROW:
-            raise SafecastError(f"no program can be judged here: {found.detail}")
-        self._next_program(job)
-
-    def _is_claimed(self, key: str) -> bool:
-        begun = (subject for _, subject in self._tasks.values() if isinstance(subject, Encounter))
-        return key in self._logbook.catches or any(found.key == key for found in begun)
-
-    def _note(self, entry: Encounter | Catch) -> None:
-        self._logbook.add(entry)
-        self._show(entry)
+                yield job.diagnose(found)
+            except Inconclusive as failure:
+                problem = f"it could not be diagnosed ({failure})"
+                yield FailureGroup(found.key, DISPUTED, number, found.detail, problem)
+        yield replace(found, seconds=round(time.monotonic() - self._began, 2))

@@ -73,9 +73,9 @@ class _Explainer:
                 yield False, f"{who} has no operand {position}"
         if (any_operand := pattern.any_operand) is not None:
             is_fed = any(self._search.is_fed_by(operand, any_operand) for operand in operands)
-            yield is_fed, f"no operand{whose} comes from {_sketch(any_operand)}"
+            yield is_fed, f"no operand{whose} comes from {_builder(any_operand)}"
         if pattern.feeds:
-            why = f"{who} does not feed {_sketch(pattern.feeds)}"
+            why = f"{who} does not feed {_builder(pattern.feeds)}"
             yield self._search.feeds(op, pattern.feeds), why
 
     def _of_operand(self, value: Any, pattern: Pattern, who: str) -> Iterator[Test]:
@@ -92,7 +92,7 @@ class _Explainer:
             seen.add(value := sources[0])
         source = "an input" if op is None else graph.name(op)
         if (pattern.ops and source not in pattern.ops) or (op is None and pattern.tests_op):
-            yield False, f"{who} comes from {source}, not from {_sketch(pattern)}"
+            yield False, f"{who} comes from {source}, not from {_builder(pattern)}"
         else:
             yield from self.tests(value, op, pattern, who)
 
@@ -103,7 +103,7 @@ def _spelled(test: Range | frozenset[str]) -> str:
     return " or ".join(sorted(test)[:6]) + " or the like" * (len(test) > 6)
 
 
-def _sketch(pattern: Pattern) -> str:
+def _builder(pattern: Pattern) -> str:
     parts = [_spelled(pattern.ops) or "a value"]
     parts += [f"of {_spelled(pattern.dtypes)}"] * bool(pattern.dtypes)
     parts += [f"of size {pattern.size.text}"] if pattern.size else []

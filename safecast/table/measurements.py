@@ -141,7 +141,7 @@ class Cache:
 
     def __init__(self, framework: str, facts: Facts, cpu: str) -> None:
         self.setup = [framework, facts.version, facts.arch, facts.os, cpu, facts.virtual]
-        self.setup += [sorted(facts.features), facts.flags]
+        self.setup += [sorted(facts.features), facts.flags, facts.device]
         self._root = cache_folder() / f"measurements-{_CACHE_FORMAT}"
 
     def read(self, rules: Iterable[Rule]) -> dict[str, Measurement]:

@@ -25,7 +25,7 @@ class TensorType(NamedTuple):
 
 @dataclass(frozen=True)
 class Facts:
-    """All that decides whether a rule applies: one framework release on one host."""
+    """All that decides whether a rule applies: one framework release on one device of one host."""
 
     version: str
     arch: str
@@ -37,6 +37,7 @@ class Facts:
     """For `doctor` only, such as the LLVM version."""
     flags: str = ""
     """The user's switches that change what the compiler emits."""
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Condition:
     features: frozenset[str] = frozenset()
     lacks: frozenset[str] = frozenset()
     virtual: bool | None = None
+    device: str = "cpu"
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,15 @@ from safecast._errors import SafecastError
 from safecast.table.fields import inside, many, some, table, typed, typed_table, word
 from safecast.table.model import Condition, Pattern, Remedy, Rule
 from safecast.table.ranges import Range
-from safecast.table.vocabulary import ARCHITECTURES, DTYPES, EVIDENCE, SYSTEMS, TIERS, Vocabulary
+from safecast.table.vocabulary import (
+    ARCHITECTURES,
+    DEVICES,
+    DTYPES,
+    EVIDENCE,
+    SYSTEMS,
+    TIERS,
+    Vocabulary,
+)
 
 T = TypeVar("T")
 
@@ -24,7 +32,7 @@ ID_SYNTAX = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
 REQUIRED_RULE_KEYS = ("id", "symptom", "evidence", "when", "match", "remedy", "probe")
 COMMON_PROBE_KEYS = {"fails_on": str, "masked_on": str, "corrupts_memory": bool}
 _RULE_KEYS = (*REQUIRED_RULE_KEYS, "tier", "note", "links")
-_CONDITION_KEYS = ("versions", "arch", "os", "features", "lacks", "virtual")
+_CONDITION_KEYS = ("versions", "arch", "os", "features", "lacks", "virtual", "device")
 
 
 def parse_document(
@@ -105,6 +113,7 @@ def _condition(entry: Any) -> Condition:
         features=_read(fields, "features", _words("feature"), frozenset()),
         lacks=_read(fields, "lacks", _words("feature"), frozenset()),
         virtual=_read(fields, "virtual", lambda value: typed(value, bool), None),
+        device=_read(fields, "device", lambda value: word(value, "device", DEVICES), "cpu"),
     )
 
 

@@ -7,7 +7,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any, get_args, get_origin
 
 from safecast.table.parse import COMMON_PROBE_KEYS, FORMAT, ID_SYNTAX, REQUIRED_RULE_KEYS
-from safecast.table.vocabulary import ARCHITECTURES, DTYPES, EVIDENCE, SYSTEMS, TIERS, Vocabulary
+from safecast.table.vocabulary import (
+    ARCHITECTURES,
+    DEVICES,
+    DTYPES,
+    EVIDENCE,
+    SYSTEMS,
+    TIERS,
+    Vocabulary,
+)
 
 Schema = dict[str, Any]
 
@@ -31,6 +39,7 @@ def json_schema(vocabularies: Mapping[str, Vocabulary]) -> Schema:
         "features": _one_or_many(_TEXT),
         "lacks": _one_or_many(_TEXT),
         "virtual": _kind(bool),
+        "device": _enum(DEVICES),
     }
     definitions = {"dtype": _enum(DTYPES), "condition": _table(condition, ["versions"])}
     for name, vocabulary in vocabularies.items():

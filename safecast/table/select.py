@@ -41,7 +41,8 @@ def _misses(condition: Condition, facts: Facts, releases: list[str]) -> list[str
     misses = []
     if not any(condition.versions.holds(parse_version(release)) for release in releases):
         misses.append(f"release {facts.version} is outside {condition.versions.text}")
-    for wanted, actual in ((condition.arch, facts.arch), (condition.os, facts.os)):
+    places = (condition.arch, condition.os, {condition.device})
+    for wanted, actual in zip(places, (facts.arch, facts.os, facts.device), strict=True):
         if wanted and actual not in wanted:
             misses.append(f"{actual} is not {' or '.join(sorted(wanted))}")
     if absent := condition.features - facts.features:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import importlib
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 EVIDENCE = ("native", "emulated", "reported")
 TIERS = ("default", "exact")
 ARCHITECTURES = ("x86_64", "aarch64", "ppc64le", "riscv64", "s390x")
+DEVICES = ("cpu",)
 SYSTEMS = ("linux", "macos", "windows")
 PATTERN_KEYS = (
     "op", "dtype", "size", "rank", "attrs", "operands", "any_operand", "feeds", "through",
@@ -111,3 +113,9 @@ class Vocabulary:
 
     def op_words(self) -> dict[str, tuple[str, ...]]:
         return {**{op: (op,) for op in self.ops}, **self.op_groups}
+
+    def remedy(self, package: str, name: str) -> Callable[..., Any]:
+        """The function that applies it. `package` holds the adapter's remedies."""
+        module, _, function = f"{package}.{self.remedies[name].function}".rpartition(".")
+        found: Callable[..., Any] = getattr(importlib.import_module(module), function)
+        return found

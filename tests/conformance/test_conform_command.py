@@ -6,19 +6,21 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import asdict
 
 import pytest
 
 from safecast import SafecastError
+from safecast.campaign.journal import open_journal
 from safecast.cli import main
-from safecast.conformance.sweep import journal, page
-from safecast.conformance.sweep.cells import Cell, Outcome, Result
+from safecast.conformance.sweep import page
+from safecast.conformance.sweep.cells import Outcome, Result, SweepCase
 from safecast.conformance.sweep.plan import Plan
 from safecast.conformance.sweep.report import Report
 from tools.lab import CHECKOUT
 
 RIGHT = Outcome("right", 3)
-RESULT = Result(Cell("add", "int8", shape=(3,)), RIGHT, None)
+RESULT = Result(SweepCase("add", "int8", shape=(3,)), RIGHT, None)
 
 
 def report_of(guard, *results):
@@ -49,15 +51,17 @@ def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("header", "extra", "message"),
-    [({"seed": 1}, "", "seed was 0"), ({"seed": 0}, "?\n", "damaged")],
+    [({"seed": 1}, "", "seed is 0, not 1"), ({"seed": 0}, "?\n", "damaged")],
 )
 def test_a_journal_that_does_not_fit_is_refused_and_kept(tmp_path, header, extra, message):
     path = tmp_path / "journal.jsonl"
-    journal.begin(path, {"seed": 0}, resume=False)
-    journal.append(path, RESULT)
+    with open_journal(path, {"seed": 0}, Result.from_json) as add:
+        add(asdict(RESULT))
+        with pytest.raises(SafecastError, match="another run"), open_journal(path, {}, print):
+            pass
     path.write_text(before := path.read_text() + extra)
-    with pytest.raises(SafecastError, match=message):
-        journal.begin(path, header, resume=True)
+    with pytest.raises(SafecastError, match=message), open_journal(path, header, Result.from_json):
+        pass
     assert path.read_text() == before
 
 
@@ -94,10 +98,10 @@ def test_the_page_has_a_square_for_each_pair_and_keeps_messages_as_text():
     html = page.render(
         report_of(
             "exact",
-            Result(Cell("convert", "int8", "bool"), hostile, RIGHT),
-            Result(Cell("convert", "int8", "float32"), RIGHT, RIGHT),
-            Result(Cell("convert", "int8", "float32", "max"), RIGHT, hostile),
-            Result(Cell("convert", "bool", "float32"), RIGHT, RIGHT),
+            Result(SweepCase("convert", "int8", "bool"), hostile, RIGHT),
+            Result(SweepCase("convert", "int8", "float32"), RIGHT, RIGHT),
+            Result(SweepCase("convert", "int8", "float32", "max"), RIGHT, hostile),
+            Result(SweepCase("convert", "bool", "float32"), RIGHT, RIGHT),
         )
     )
     assert re.findall(r'<td class="(\w+)"', html) == ["cured", "right", "wrong"]

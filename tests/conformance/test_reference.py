@@ -10,8 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from safecast.conformance.reference import aggregates, chains, elementwise
-from safecast.conformance.reference.chains import Step
+from safecast.conformance.reference import aggregates, elementwise
 from safecast.conformance.reference.expected import LAST_BIT, RIGHT, WRONG, ZERO_SIGN
 from safecast.conformance.reference.formats import FORMATS
 from safecast.conformance.sweep import inputs
@@ -221,21 +220,3 @@ def test_a_sum_is_judged_only_if_no_order_rounds():
 def test_operands_of_16_bits_are_exhaustive():
     a, b = inputs.operands(FORMATS["int8"], 2, seed=0)
     assert len(set(zip(a.tolist(), b.tolist(), strict=True))) == 2**16
-
-
-@pytest.mark.parametrize(
-    ("step", "want"),
-    [
-        (Step("dynamic_slice", ((3,), (2,), True)), [3, 4]),
-        (Step("update", ((Step("slice", ((0,), (3,), (1,))),), (9,), True)), [1, 1, 2, 3]),
-        (Step("pad", (9, ((-1, 1, 1),))), [9, 2, 9, 3, 9, 4, 9]),
-        (Step("window", ("sum", (2,), (1,), ((1, 0),), (1,), (2,))), [2, 4, 6]),
-        (Step("window", ("sum", (1,), (1,), ((0, 0),), (2,), (1,))), [1, 0, 2, 0, 3, 0, 4]),
-        (Step("loop", (0, "lt", 3, 2, True, (Step("reverse", (0,)),))), [3, 4, 5, 6]),
-        (Step("scatter_add", (0, (3, 3), False)), [1, 2, 3, 7]),
-        (Step("scan", (True, ())), [9, 7, 4, 0]),
-    ],
-    ids=repr,
-)
-def test_chain_steps_follow_the_spec(step, want):
-    assert chains.run((step,), np.array([1, 2, 3, 4], np.int32)).tolist() == want

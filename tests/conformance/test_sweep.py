@@ -1,19 +1,21 @@
 """The sweep on the real compilers: it passes guarded, and it can fail."""
 
+import contextlib
 import importlib.util
 import json
 import os
 
 import pytest
 
-from safecast.conformance.sweep.cells import FAULTS, INEXACT, Cell, Result
+from safecast.campaign import run_jobs
+from safecast.conformance.sweep.cells import FAULTS, INEXACT, Result, SweepCase
 from safecast.conformance.sweep.plan import OPS, Plan
 from safecast.conformance.sweep.report import sweep
-from safecast.conformance.sweep.runner import Runner
+from safecast.conformance.sweep.runner import Job
 from tools.lab import CHECKOUT
 
 CONFORM = ("-m", "safecast", "conform")
-DOUBLE_ROUNDING = Cell("convert", "int32", "bfloat16", shape=(4099,))
+DOUBLE_ROUNDING = SweepCase("convert", "int32", "bfloat16", shape=(4099,))
 
 
 def results_of(done):
@@ -21,9 +23,10 @@ def results_of(done):
     return [Result.from_json(record) for record in json.loads(done.stdout)["results"]]
 
 
-def run_cells(cells, *, exact=True, jobs=1, **options):
-    with Runner("jax", guarded=True, exact=exact, jobs=jobs, **options) as runner:
-        return list(runner.run(cells))
+def run_cells(cells, *, exact=True, jobs=1):
+    results, workers = [], [Job("jax", "exact" if exact else "default") for _ in range(jobs)]
+    run_jobs(workers, cells, lambda job, cell: [job.run(cell)], results.append)
+    return results
 
 
 def mismatches(results):
@@ -81,7 +84,7 @@ def test_a_rule_of_the_exact_tier_cures_only_there(write, monkeypatch):
 
 def test_a_broken_remedy_is_caught(in_workers):
     in_workers("""
-        from safecast.frameworks.jax.remedies import converts
+        from safecast.frameworks.jax.guard.remedies import converts
         converts.float32_rounded_to_odd = lambda x: x.convert("int16").convert("float32")
     """)
     (result,) = run_cells([DOUBLE_ROUNDING])
@@ -91,18 +94,18 @@ def test_a_broken_remedy_is_caught(in_workers):
 def test_an_abort_and_a_hang_are_results_and_the_sweep_goes_on(in_workers):
     in_workers("""
         import os, time
-        from safecast.conformance.sweep import measure, trials
-        mishaps = {"neg": os.abort, "abs": lambda: time.sleep(600)}
-        measure.trial_for = lambda cell: mishaps.get(cell.op, lambda: trials.trial_for(cell))()
+        from safecast.conformance.sweep import trials
+        planted, real = {"neg": os.abort, "abs": lambda: time.sleep(600)}, trials.trial_for
+        trials.trial_for = lambda cell: planted.get(cell.op, lambda: real(cell))()
     """)
-    cells = [Cell(op, "int32", shape=(3,)) for op in ("neg", "abs", "sign")]
-    with Runner("jax", guarded=False, exact=False, jobs=1) as runner:
-        (died,) = runner.run(cells[:1])
-        runner.describe()  # starts the next worker under the long timeout
-        runner.timeout, patient = 1, runner.timeout
-        (hung,) = runner.run(cells[1:2])
-        runner.timeout = patient
-        (right,) = runner.run(cells[2:])
+    cells = [SweepCase(op, "int32", shape=(3,)) for op in ("neg", "abs", "sign")]
+    with contextlib.closing(Job("jax", "off")) as job:
+        died = job.run(cells[0])
+        job.describe()  # starts the next worker under the long timeout
+        job.timeout = 1
+        hung = job.run(cells[1])
+        del job.timeout
+        right = job.run(cells[2])
     assert [r.final.verdict for r in (died, hung, right)] == ["died", "hung", "right"]
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from safecast.diagnose.model import Case
-from safecast.frameworks.jax.diagnose.judge import LONG_LOOP, Evaluator, narrowed, rejected
-from safecast.frameworks.jax.diagnose.pieces import cuts, pieces
-from safecast.frameworks.jax.diagnose.reader import read
+from safecast.frameworks.jax.run.judge import LONG_LOOP, Evaluator, narrowed, rejected
+from safecast.frameworks.jax.run.pieces import cuts, pieces
+from safecast.frameworks.jax.run.reader import read
+from safecast.judge import Case
 
 random = np.random.default_rng(0)
 X = random.normal(size=(6, 8)).astype(np.float32)

@@ -8,9 +8,9 @@ from jax import lax
 from safecast.conformance.reference import elementwise
 from safecast.conformance.reference.formats import FORMATS
 from safecast.conformance.sweep import inputs
-from safecast.diagnose.model import Case
-from safecast.frameworks.jax.diagnose.judge import Evaluator
-from safecast.frameworks.jax.diagnose.reader import read
+from safecast.frameworks.jax.run.judge import Evaluator
+from safecast.frameworks.jax.run.reader import read
+from safecast.judge import Case
 
 DTYPES = (
     "bool", "int8", "uint8", "int32", "uint32", "float8_e4m3fn", "float8_e5m2", "bfloat16",

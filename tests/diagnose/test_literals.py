@@ -3,7 +3,7 @@ import pytest
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
-from safecast.frameworks.jax.diagnose.literals import format_dense, numpy_dtype, parse_dense, period
+from safecast.frameworks.jax.run.literals import format_dense, numpy_dtype, parse_dense, period
 
 
 @pytest.mark.parametrize("shape", [(), (0, 2), (2, 3), (3, 67)])

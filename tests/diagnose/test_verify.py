@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import pytest
 
-from safecast.diagnose.model import Case
-from safecast.diagnose.session import Session
-from safecast.frameworks.jax.diagnose.bench import Bench
-from safecast.frameworks.jax.diagnose.loops import Turns
-from safecast.frameworks.jax.diagnose.program import arguments_of, case_of
-from safecast.frameworks.jax.diagnose.reader import read
+from safecast.frameworks.jax.run.loops import Turns
+from safecast.frameworks.jax.run.program import arguments_of, case_of
+from safecast.frameworks.jax.run.reader import read
+from safecast.frameworks.jax.run.worker import Worker
 from safecast.guard.settings import Settings
+from safecast.judge import Case
+from safecast.sandbox.session import Session
 from tools import verify_healthy, verify_planted, verify_programs
 from tools.lab import CHECKOUT
 
@@ -74,11 +74,11 @@ def test_without_time_for_every_turn_the_last_is_still_reached():
     lowered = jax.jit(lambda x: jax.lax.fori_loop(0, 10**6, lambda _, n: n + 2, x)).lower(0)
     case, seen = Case(read(lowered.as_text(), None), (np.zeros((), np.int32),)), []
     with Session(600, 600) as session:
-        bench = Bench(session, Settings())
+        worker = Worker(session, Settings())
         constants = case_of(case.program.ops, case.program.ops[-1].inputs(), arguments_of(case))
-        turns = Turns(bench, case.program.ops[-1], bench.values(constants), seconds=0)
+        turns = Turns(worker, case.program.ops[-1], worker.values(constants), seconds=0)
         for turn in turns:
-            turns.advance(results := bench.judge(turn).stored(turn.program))
+            turns.advance(results := worker.judge(turn).stored(turn.program))
             seen.append(sorted(map(int, results)))
     assert (seen, turns.skipped) == ([[1, 2], [10**6, 2 * 10**6]], 10**6 - 2)
 

@@ -2,26 +2,23 @@
 
 import json
 
-import pytest
-
-from safecast.diagnose.session import Session
-from safecast.frameworks.jax.hunt import GENERATOR
-from safecast.guard.decide import load_table
+from safecast.frameworks.jax.hunt.generator import JaxGenerator
+from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
 from safecast.hunt.generator import SOURCES
+from safecast.sandbox.session import Session
 
 HUNT = ("-m", "safecast", "hunt", "--jobs", "1", "--json", "--out", "out")
 
 
-def test_a_seeded_minute_meets_no_miss_and_no_harm(python):
+def test_a_seeded_minute_finds_nothing(python):
     done = python(*HUNT, "--programs", 120)
     summary = json.loads(done.stdout)
-    assert [each for each in summary["findings"] if each["verdict"] != "new"] == []
+    assert summary["findings"] == []
     assert summary["verdicts"]["cured"] >= 3
     assert summary["verdicts"]["not judged"] <= 12, summary["not_judged"]
 
 
-@pytest.mark.slow
 def test_without_the_table_it_finds_a_fault_again_and_drafts_its_rule(
     python, needs_fault, tmp_path
 ):
@@ -38,7 +35,7 @@ def test_without_the_table_it_finds_a_fault_again_and_drafts_its_rule(
 def test_a_seed_draws_the_same_program_in_any_process():
     def drawn(seeds):
         with Session(600, 60) as session:
-            generator = GENERATOR(session, load_table(Settings()).of("jax"))
+            generator = JaxGenerator(session, load_table(Settings()).of("jax"))
             cases = {(s, n): generator.draw(s, n).case for n in seeds for s in SOURCES}
         return {k: (c.program.text(), *(x.tobytes() for x in c.inputs)) for k, c in cases.items()}
 

@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from safecast import table
-from safecast.frameworks import vocabularies
+from safecast.adapter import vocabularies
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 import safecast
-from safecast.frameworks.jax import probe
+from safecast.frameworks.jax.guard import probe
 from tools.matrix import TABLE
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"

@@ -9,9 +9,9 @@ from jaxlib.mlir import ir
 
 import safecast
 from safecast import table
-from safecast.frameworks.jax import probe
+from safecast.frameworks.jax.guard import probe
+from safecast.frameworks.jax.guard.remedies.rewrite import REWRITES, rewrite
 from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
-from safecast.frameworks.jax.remedies.rewrite import REWRITES, rewrite
 from safecast.table.match import Matcher
 from tests.jax import kinds
 from tools import matrix

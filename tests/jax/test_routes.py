@@ -15,7 +15,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxlib.mlir import ir
 
 import safecast
-from safecast.frameworks.jax import hook
+from safecast.frameworks.jax.guard import hook
 from tools.lab import CHECKOUT
 
 RULE = "nan-at-least-zero"
@@ -148,7 +148,7 @@ def test_a_moved_hook_point_is_announced(python, change):
 
 
 def test_a_bug_in_the_guard_warns_and_lets_the_program_run(monkeypatch):
-    monkeypatch.setattr(hook._Shield, "_cure", lambda *_: 1 / 0)
+    monkeypatch.setattr(hook.RuleRewriter, "_cure", lambda *_: 1 / 0)
     safecast.install()
     with pytest.warns(safecast.SafecastWarning, match="NOT guarding a program"):
         assert jax.jit(lambda x: x + 1)(1) == 2
@@ -228,7 +228,9 @@ def test_a_cure_that_does_not_compile_warns_and_lets_the_program_run(monkeypatch
         name = ir.StringAttr.get("nothing")
         site.map_results(lambda _, x: site.create("custom_call", x.type, x, call_target_name=name))
 
-    monkeypatch.setattr("safecast.frameworks.jax.remedies.barriers.disguise_operands", call_nothing)
+    monkeypatch.setattr(
+        "safecast.frameworks.jax.guard.remedies.barriers.disguise_operands", call_nothing
+    )
     safecast.install()
     with pytest.warns(safecast.SafecastWarning, match=f"NOT guarding a program against {RULE}"):
         assert jax.jit(is_number)(X)[1] == 1

@@ -14,10 +14,10 @@ import torch
 from torch.nn.functional import conv2d as imported_early
 
 import safecast
-from safecast.frameworks import vocabularies
-from safecast.frameworks.torch import probe
-from safecast.frameworks.torch.probe import nan_in_new_memory
-from safecast.frameworks.torch.program import integers as small_integers
+from safecast.adapter import vocabularies
+from safecast.frameworks.torch.guard import probe
+from safecast.frameworks.torch.guard.probe import nan_in_new_memory
+from safecast.frameworks.torch.guard.probe_language import integers as small_integers
 from safecast.table import load
 
 RULE = "acl-conv-unzeroed-padding"

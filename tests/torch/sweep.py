@@ -10,8 +10,8 @@ import sys
 import torch
 
 import safecast
-from safecast.frameworks.torch.probe import nan_in_new_memory
-from safecast.frameworks.torch.program import integers as small_integers
+from safecast.frameworks.torch.guard.probe import nan_in_new_memory
+from safecast.frameworks.torch.guard.probe_language import integers as small_integers
 
 
 def random_case(seed):

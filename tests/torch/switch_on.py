@@ -10,8 +10,8 @@ import sys
 import torch
 
 import safecast
-from safecast.frameworks import vocabularies
-from safecast.frameworks.torch import probe
+from safecast.adapter import vocabularies
+from safecast.frameworks.torch.guard import probe
 from safecast.table import load
 
 RULE = "acl-conv-unzeroed-padding"

@@ -7,8 +7,8 @@ import pytest
 import safecast
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
-from safecast.frameworks.torch.probe import run_probe  # noqa: E402
-from safecast.frameworks.torch.program import integers  # noqa: E402
+from safecast.frameworks.torch.guard.probe import run_probe  # noqa: E402
+from safecast.frameworks.torch.guard.probe_language import integers  # noqa: E402
 
 F = torch.nn.functional
 pytestmark = [

@@ -10,7 +10,7 @@ import pytest
 import safecast
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
-from safecast.frameworks.torch.program import integers  # noqa: E402
+from safecast.frameworks.torch.guard.probe_language import integers  # noqa: E402
 
 F = torch.nn.functional
 FMOD = "aten-fmod-of-huge-quotient"

@@ -23,7 +23,7 @@ from torch.testing._internal.two_tensor import TwoTensor  # noqa: E402
 from torch.utils._pytree import tree_map_only  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from safecast.frameworks.torch.probe import run_by_route  # noqa: E402
+from safecast.frameworks.torch.guard.probe import run_by_route  # noqa: E402
 
 pytestmark = [
     pytest.mark.usefixtures("compiler"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
-from safecast.frameworks.torch.remedies.formulas import formula_for, rounded  # noqa: E402
+from safecast.frameworks.torch.guard.remedies.formulas import formula_for, rounded  # noqa: E402
 
 SPECIAL = [0.0, 1e-30, 0.1, 0.3, 1.0, 6.0, 7.0, 21.0, 1e6, math.inf, math.nan]
 

@@ -5,8 +5,8 @@ import pytest
 import safecast
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
-from safecast.frameworks.torch import program  # noqa: E402
-from safecast.frameworks.torch.probe import run_probe  # noqa: E402
+from safecast.frameworks.torch.guard import probe_language  # noqa: E402
+from safecast.frameworks.torch.guard.probe import run_probe  # noqa: E402
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ from safecast.frameworks.torch.probe import run_probe  # noqa: E402
         "x +",
     ],
 )
-@pytest.mark.parametrize("read", [program.run, program.trace], ids=["run", "traced"])
+@pytest.mark.parametrize("read", [probe_language.run, probe_language.trace], ids=["run", "traced"])
 def test_text_cannot_reach_beyond_tensors(read, text):
     with pytest.raises(safecast.SafecastError, match="probe"):
         read(text, {"x": torch.ones(2)})
@@ -40,8 +40,8 @@ def test_text_means_what_it_does_in_python():
         where(x < 0, x, inf).to(dtype=float64), x[None, ::2].sum()
     """
     for values in (
-        program.run(text, {"x": torch.tensor([1.0, 2.0, 3.0])}),
-        program.trace(text, ["x"])(torch.tensor([1.0, 2.0, 3.0])),
+        probe_language.run(text, {"x": torch.tensor([1.0, 2.0, 3.0])}),
+        probe_language.trace(text, ["x"])(torch.tensor([1.0, 2.0, 3.0])),
     ):
         assert [value.tolist() for value in values] == [[float("inf"), -2, -4], -3]
 

@@ -228,7 +228,7 @@ def test_code_that_the_guard_failed_on_is_not_cached(hits, monkeypatch):
 
 def test_a_graph_whose_cure_fails_runs_uncompiled(monkeypatch):
     safecast.install()
-    monkeypatch.setattr("safecast.frameworks.torch.remedies.graph.formula_for", None)
+    monkeypatch.setattr("safecast.frameworks.torch.guard.remedies.graph.formula_for", None)
     with (
         torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex),
         pytest.warns(safecast.SafecastWarning, match="runs uncompiled"),

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from safecast import table
-from safecast.frameworks import all_frameworks, vocabularies
+from safecast.adapter import adapters, vocabularies
 from safecast.frameworks.torch.facts import VARIABLES
 from safecast.host import Host
 from tools.lab import CHECKOUT
@@ -120,5 +120,5 @@ def test_rule_needs_the_wheel_the_cpu_and_fast_math(monkeypatch, host, release, 
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     rule = table.load(vocabularies()).rules["acl-conv-unzeroed-padding"]
-    found = table.why_unaffected(rule, all_frameworks()["torch"].describe(host, release))
+    found = table.why_unaffected(rule, adapters()["torch"].describe(host, release))
     assert found is None if reason is None else reason in found

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from safecast.diagnose.session import Session
-from safecast.frameworks.torch.diagnose.program import operands_of
-from safecast.frameworks.torch.hunt import GENERATOR
-from safecast.guard.decide import load_table
+from safecast.frameworks.torch.hunt.generator import TorchGenerator
+from safecast.frameworks.torch.run.program import operands_of
+from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
 from safecast.hunt.generator import SOURCES
+from safecast.sandbox.session import Session
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -83,7 +83,7 @@ def test_verify_passes_healthy_training(command, write):
 def test_a_seed_draws_the_same_program_in_any_process():
     def drawn(seeds):
         with Session(600, 60) as session:
-            generator = GENERATOR(session, load_table(Settings()).of("torch"))
+            generator = TorchGenerator(session, load_table(Settings()).of("torch"))
             cases = {(s, n): generator.draw(s, n).case for n in seeds for s in SOURCES}
         return {
             key: (case.program, *(x.memory.data for x in operands_of(case).values()))
@@ -105,16 +105,16 @@ def test_a_seed_draws_the_same_program_in_any_process():
     ],
 )
 def test_a_hunt_draws_nothing_that_torch_leaves_undefined(line):
-    from safecast.frameworks.torch import program
-    from safecast.frameworks.torch.hunt.referee import Referee, Undefined
+    from safecast.frameworks.torch.guard import probe_language
+    from safecast.frameworks.torch.hunt.undefined import RejectUndefined, Undefined
 
-    with pytest.raises(Undefined), Referee():
-        program.run(line, {"x": program.distinct(4)})
+    with pytest.raises(Undefined), RejectUndefined():
+        probe_language.run(line, {"x": probe_language.distinct(4)})
 
 
-def test_a_seeded_hunt_meets_no_miss_and_no_harm(command):
+def test_a_seeded_hunt_finds_nothing(command):
     _, summary = command("hunt", "--framework", "torch", "--jobs", 1, "--out", "o", "--programs", 8)
-    assert [each for each in summary["findings"] if each["verdict"] != "new"] == []
+    assert summary["findings"] == []
     assert summary["verdicts"]["not judged"] <= 2, summary["not_judged"]
 
 

@@ -2,31 +2,18 @@
 
 import json
 import random
+import sys
 from array import array
 from dataclasses import replace
 
-from safecast.diagnose.backend import Backend
-from safecast.diagnose.model import Case, Description, Draft, Failure, OpSummary
+from safecast.adapter import Adapter
+from safecast.diagnose.backend import Backend, Description, Draft, OpSummary
 from safecast.diagnose.recording import COMPILING
-from safecast.frameworks import Framework
-from safecast.hunt.generator import Generator, Specimen
+from safecast.hunt.generator import GeneratedCase, Generator
+from safecast.judge import RIGHT, Case, Verdict
 from safecast.probing import guard_with
-from safecast.table import Facts, OpSpec, RemedySpec, TensorType, Vocabulary
-
-FRAMEWORK = Framework(
-    name="toyc",
-    distribution="toyc",
-    version_module="toyc",
-    vocabulary=Vocabulary(
-        ops=dict.fromkeys(("abs", "neg", "inc", "double", "fence"), OpSpec(operands=1)),
-        remedies={"fence-before": RemedySpec("fence_before", "one more op")},
-        probe_required={"ops": list[str], "input": list[int]},
-    ),
-)
-
-
-def describe(host, version):
-    return Facts(version, host.arch, host.os, host.features)
+from safecast.self_check.check import Variants
+from safecast.table import OpSpec, RemedySpec, TensorType, Vocabulary
 
 
 class Chain:
@@ -77,6 +64,35 @@ def attach(guard):
     return lambda: setattr(toyc, "compile", original)
 
 
+def check_programs(self_check):
+    import toyc
+
+    original = toyc.compile
+    variants = {
+        "": original,
+        "fenced": lambda ops: original([op for each in ops for op in ("fence", each)]),
+    }
+
+    def checked(ops):
+        check = self_check.program(repr(ops), "chain", None, len(ops))
+
+        def call(numbers):
+            def is_right(name):
+                return variants[name](ops)(numbers) == toyc.interpret(ops, numbers)
+
+            def judge():
+                return RIGHT if is_right(check.variant) else Verdict("wrong result", "it differs")
+
+            if not check.is_over and check.is_due(1, lambda _: not any(numbers)):
+                check.judge([judge], Variants(["fenced"], is_right, lambda _: None))
+            return variants[check.variant](ops)(numbers)
+
+        return call
+
+    toyc.compile = checked
+    return lambda: setattr(toyc, "compile", original)
+
+
 def run_probe(probe):
     import toyc
 
@@ -103,10 +119,12 @@ def without_one_op(case):
     return (replace(case, program=ops[:n] + ops[n + 1 :]) for n in range(len(ops)))
 
 
-class BACKEND(Backend):
+class ToyBackend(Backend):
     framework = "toyc"
     compiler = "The toy compiler"
-    shrink_passes = (lambda shrinker: shrinker.repeat(without_one_op),)
+
+    def op_passes(self):
+        return [lambda shrinker: shrinker.repeat(without_one_op)]
 
     @staticmethod
     def record(recorder):
@@ -134,7 +152,7 @@ class BACKEND(Backend):
 
     def test(self, case):
         problem = self.session.call(run_under, self.settings, probe_of(case), timeout=60)
-        return problem and Failure("wrong result", problem)
+        return Verdict("wrong result", problem) if problem else RIGHT
 
     def outline(self, program):
         return list(map(OpSummary, program))
@@ -150,10 +168,32 @@ class BACKEND(Backend):
         return Description(" ".join(ops), script)
 
 
-class GENERATOR(Generator):
+class ToyGenerator(Generator):
     def draw(self, source, seed):
         chance = random.Random(seed)
         ops = chance.choices(("abs", "neg", "inc", "double"), k=4)
         if source == "probes":
             ops[2:] = chance.choice(self.rules).probes[0]["ops"]
-        return Specimen(Case(tuple(ops), ([3, -5],)))
+        return GeneratedCase(Case(tuple(ops), ([3, -5],)))
+
+
+class ToyAdapter(Adapter):
+    name = distribution = version_module = "toyc"
+    vocabulary = Vocabulary(
+        ops=dict.fromkeys(("abs", "neg", "inc", "double", "fence"), OpSpec(operands=1)),
+        remedies={"fence-before": RemedySpec("fence_before", "one more op")},
+        probe_required={"ops": list[str], "input": list[int]},
+    )
+    attach, check_programs = staticmethod(attach), staticmethod(check_programs)
+
+    def probes(self):
+        return sys.modules[__name__]
+
+    def backend_type(self):
+        return ToyBackend
+
+    def generator_type(self):
+        return ToyGenerator
+
+
+ADAPTER = ToyAdapter()

@@ -12,7 +12,7 @@ from tvm.tirx import build as build_imported_early
 
 import safecast
 from safecast import host
-from safecast.frameworks import all_frameworks, vocabularies
+from safecast.adapter import adapters, vocabularies
 from safecast.table import load
 
 RULE = "tvm-shift-out-of-range"
@@ -80,7 +80,7 @@ def relax_module(op, values, amounts, constant):
 
 def test_probes_fail_unguarded_and_pass_guarded():
     probes = load(vocabularies()).rules[RULE].probes
-    run_probe = all_frameworks()["tvm"].part("probe").run_probe
+    run_probe = adapters()["tvm"].probes().run_probe
     assert [run_probe(probe) for probe in probes] == [None] * 3
     safecast.uninstall()
     assert all(run_probe(probe).startswith("got ") for probe in probes)
@@ -298,5 +298,5 @@ def test_disabled_rule_leaves_tvm_unwrapped():
 
 
 def test_facts_hold_the_llvm_version():
-    facts = all_frameworks()["tvm"].describe(host.detect(), tvm.__version__)
+    facts = adapters()["tvm"].describe(host.detect(), tvm.__version__)
     assert facts.details["LLVM"] == "22"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from safecast import table
-from safecast.frameworks import all_frameworks, vocabularies
+from safecast.adapter import adapters, vocabularies
 from safecast.host import Host
 from tools.lab import CHECKOUT
 
@@ -39,6 +39,6 @@ def test_example_is_wrong_unguarded_and_right_guarded(lab):
 
 def test_rule_applies_on_any_cpu_and_the_facts_need_no_import():
     rule = table.load(vocabularies()).rules["tvm-shift-out-of-range"]
-    facts = all_frameworks()["tvm"].describe(Host("aarch64", "macos"), "0.26.0")
+    facts = adapters()["tvm"].describe(Host("aarch64", "macos"), "0.26.0")
     assert table.why_unaffected(rule, facts) is None
     assert facts.details == {"LLVM": "22 in the published wheel"}

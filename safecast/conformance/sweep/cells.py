@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,7 @@ FAULTS = ("wrong", "error", "hung", "died")
 
 
 @dataclass(frozen=True)
-class Cell:
+class SweepCase:
     """One program. It is compiled on its own: a remedy may be an option for a whole program, and
     would then cover for a rule that misses the program's other ops."""
 
@@ -51,7 +52,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Result:
-    cell: Cell
+    cell: SweepCase
     unguarded: Outcome
     guarded: Outcome | None  # None in a sweep without the guard
 
@@ -60,11 +61,11 @@ class Result:
         return self.guarded or self.unguarded
 
     @staticmethod
-    def from_json(record: dict[str, Any]) -> Result:
+    def from_json(record: Mapping[str, Any]) -> Result:
         def outcome(fields: dict[str, Any]) -> Outcome:
             return Outcome(**{**fields, "rules": tuple(fields["rules"])})
 
-        cell = Cell(**{**record["cell"], "shape": tuple(record["cell"]["shape"])})
+        cell = SweepCase(**{**record["cell"], "shape": tuple(record["cell"]["shape"])})
         return Result(
             cell, outcome(record["unguarded"]), record["guarded"] and outcome(record["guarded"])
         )

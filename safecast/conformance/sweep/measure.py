@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 import safecast
+from safecast.adapter import adapters
 from safecast.conformance.reference.expected import LAST_BIT, RIGHT, WRONG, ZERO_SIGN
 from safecast.conformance.reference.formats import Array
-from safecast.conformance.sweep.cells import Cell, Outcome
-from safecast.conformance.sweep.trials import Exercise, trial_for
+from safecast.conformance.sweep.cells import Outcome, SweepCase
+from safecast.conformance.sweep.trials import SweepInputs
 
 _VERDICTS = {ZERO_SIGN: "zero-sign", LAST_BIT: "last-bit", WRONG: "wrong"}
 _MESSAGE_KEPT = 400
@@ -25,33 +25,38 @@ class Unsupported(Exception):
     """The framework does not offer this op or dtype, and says so before it compiles."""
 
 
-class Builder(Protocol):
-    """What each of the modules on_jax, on_torch and on_tvm has."""
-
+class Sweep(Protocol):
     def version(self) -> str: ...
 
-    def build(self, cell: Cell, trial: Exercise) -> Callable[..., Any]: ...
+    def build(self, cell: SweepCase) -> tuple[Callable[..., Any], SweepInputs]:
+        """The compiled program, and what to call it with. Raises Unsupported."""
+
+
+@runtime_checkable
+class Sweeps(Protocol):
+    def sweep(self) -> Sweep: ...
 
 
 @functools.cache
-def _load(framework: str, guarded: bool, exact: bool) -> Builder:
-    module = importlib.import_module(f"safecast.conformance.sweep.on_{framework}")
-    if guarded:
-        safecast.install(exact=exact)
-    return cast(Builder, module)
+def _load(framework: str, guard: str) -> Sweep:
+    adapter = adapters()[framework]
+    assert isinstance(adapter, Sweeps)
+    sweep = adapter.sweep()
+    if guard != "off":
+        safecast.install(exact=guard == "exact")
+    return sweep
 
 
-def describe(framework: str, guarded: bool, exact: bool) -> tuple[str, list[str]]:
+def describe(framework: str, guard: str) -> tuple[str, list[str]]:
     """The framework's version, and the active rules."""
-    version = _load(framework, guarded, exact).version()
-    return version, [rule.id for rule in safecast.status() if guarded and rule.state == "active"]
+    version = _load(framework, guard).version()
+    return version, [r.id for r in safecast.status() if guard != "off" and r.state == "active"]
 
 
-def measure(framework: str, guarded: bool, exact: bool, cell: Cell) -> Outcome:
-    builder = _load(framework, guarded, exact)
-    trial = trial_for(cell)
+def measure(framework: str, guard: str, cell: SweepCase) -> Outcome:
+    sweep = _load(framework, guard)
     try:
-        program = builder.build(cell, trial)
+        program, trial = sweep.build(cell)
         got = np.concatenate([np.asarray(program(*call)).ravel() for call in trial.calls])
     except Unsupported as error:
         return Outcome("unsupported", detail=_message(error))
@@ -60,10 +65,10 @@ def measure(framework: str, guarded: bool, exact: bool, cell: Cell) -> Outcome:
         outcome = Outcome("refused" if refused else "error", detail=_message(error))
     else:
         outcome = judge(trial, got)
-    return replace(outcome, rules=_newly_fired()) if guarded else outcome
+    return replace(outcome, rules=_newly_fired()) if guard != "off" else outcome
 
 
-def judge(trial: Exercise, stored: Array) -> Outcome:
+def judge(trial: SweepInputs, stored: Array) -> Outcome:
     expected = trial.expected
     checked = int(np.count_nonzero(~expected.open))
     if (stored.dtype, stored.size) != (expected.format.dtype, expected.want.size):

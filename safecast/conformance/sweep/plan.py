@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 from safecast.conformance.reference import aggregates, elementwise
 from safecast.conformance.reference.formats import FORMATS, Format
-from safecast.conformance.sweep.cells import Cell
-from safecast.conformance.sweep.random_chains import CHAIN_DTYPES
+from safecast.conformance.sweep.cells import SweepCase
 
 LEVELS = ("quick", "full", "complete")
 OPS = ("convert", *elementwise.OPS, *aggregates.ARITY, "chain")
@@ -39,6 +38,7 @@ _OTHER_SETTINGS: tuple[Setting, ...] = (
 _VECTORIZED: Setting = ("vectorized", (4096,))  # by a TVM schedule
 CONTEXTS = tuple(dict((*_MAIN_SETTINGS, *_OTHER_SETTINGS, _VECTORIZED)))
 _AGGREGATE_SHAPES = ((3, 4099), (5, 7), (130, 64))
+_CHAIN_DTYPES = ("int32", "float32", "uint8", "float32", "int64", "int8", "float64")
 _CHAINS = {"quick": 60, "full": 600, "complete": 6000}
 _COMMON_DTYPES = ("bool", "int8", "uint8", "int32", "bfloat16", "float16", "float32")
 
@@ -66,7 +66,7 @@ class Plan:
     dtypes: tuple[str, ...] = ()
     contexts: tuple[str, ...] = ()
 
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[SweepCase]:
         """Filters only remove cells, so a filtered run repeats a part of the whole one."""
         every = self._jax_cells() if self.framework == "jax" else self._portable_cells()
         return [
@@ -77,11 +77,15 @@ class Plan:
             and (not self.dtypes or cell.dtype in self.dtypes or cell.target in self.dtypes)
         ]
 
-    def _jax_cells(self) -> Iterator[Cell]:
+    def _jax_cells(self) -> Iterator[SweepCase]:
         formats = [format for format in FORMATS.values() if format.is_installed]
         for format in formats:
-            bases = [Cell("convert", format.name, to.name) for to in formats if to is not format]
-            bases += [Cell(n, format.name) for n, op in elementwise.OPS.items() if op.takes(format)]
+            bases = [
+                SweepCase("convert", format.name, to.name) for to in formats if to is not format
+            ]
+            bases += [
+                SweepCase(n, format.name) for n, op in elementwise.OPS.items() if op.takes(format)
+            ]
             for base in bases:
                 for context, shape in self._settings(base):
                     yield replace(base, context=context, shape=shape, seed=self.seed)
@@ -89,9 +93,9 @@ class Plan:
         count = _CHAINS[self.level]
         first = self.seed * _CHAINS["complete"]
         for number in range(first, first + count):
-            yield Cell("chain", CHAIN_DTYPES[number % len(CHAIN_DTYPES)], seed=number)
+            yield SweepCase("chain", _CHAIN_DTYPES[number % len(_CHAIN_DTYPES)], seed=number)
 
-    def _settings(self, base: Cell) -> list[Setting]:
+    def _settings(self, base: SweepCase) -> list[Setting]:
         """The whole cross is slow to compile, so the lower levels draw from it by the seed."""
         always = [s for s in _MAIN_SETTINGS if _fits(base, s)]
         others = [s for s in _OTHER_SETTINGS if _fits(base, s)]
@@ -110,25 +114,25 @@ class Plan:
             return [_ALONE, rng.choice(always[1:] * 4 + others)]
         return [_ALONE] if rng.random() < 1 / 3 else []
 
-    def _aggregate_cells(self, format: Format) -> Iterator[Cell]:
+    def _aggregate_cells(self, format: Format) -> Iterator[SweepCase]:
         if self.level == "quick" and format.name not in _COMMON_DTYPES:
             return
         for name in aggregates.ARITY:
             # JAX itself starts a max or min of float8_e8m0fnu from NaN, before any compiler.
             if aggregates.takes(name, format) and (format.has_zero or name == "allclose"):
                 for shape in _AGGREGATE_SHAPES[: 1 if self.level == "quick" else None]:
-                    yield Cell(name, format.name, shape=shape, seed=self.seed)
+                    yield SweepCase(name, format.name, shape=shape, seed=self.seed)
 
-    def _portable_cells(self) -> Iterator[Cell]:
+    def _portable_cells(self) -> Iterator[SweepCase]:
         vectorized = [_VECTORIZED] if self.framework == "tvm" else []
         for op, kinds in _PORTABLE_OPS.items():
             for format in FORMATS.values():
                 if format.kind in kinds and format.bits >= (16 if format.is_float else 8):
                     for context, shape in (*_PORTABLE_SETTINGS, *vectorized):
-                        yield Cell(op, format.name, "", context, shape, self.seed)
+                        yield SweepCase(op, format.name, "", context, shape, self.seed)
 
 
-def _fits(base: Cell, setting: Setting) -> bool:
+def _fits(base: SweepCase, setting: Setting) -> bool:
     context = setting[0]
     if context in ("constant", "literal"):
         return base.op != "convert" and elementwise.OPS[base.op].arity == 2

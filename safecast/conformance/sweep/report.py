@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from safecast._errors import SafecastError
-from safecast.conformance.sweep import journal
-from safecast.conformance.sweep.cells import FAULTS, INEXACT, VERDICTS, Result
+from safecast.campaign import run_jobs
+from safecast.campaign.journal import open_journal
+from safecast.conformance.sweep.cells import FAULTS, INEXACT, VERDICTS, Result, SweepCase
 from safecast.conformance.sweep.plan import Plan
-from safecast.conformance.sweep.runner import Runner
+from safecast.conformance.sweep.runner import Job
 
 FORMAT = 1
 
@@ -56,16 +58,26 @@ def sweep(
     cells = plan.cells()
     if not cells:
         raise SafecastError(f"the {plan.level} level has no such program for {plan.framework}")
-    with Runner(
-        plan.framework, guarded=guard != "off", exact=guard == "exact", jobs=jobs
-    ) as runner:
-        compiler, active_rules = runner.describe()
+    if journal_path.exists() and not resume:
+        raise SafecastError(
+            f"{journal_path} holds an unfinished sweep: pass --resume, or delete it"
+        )
+    results: dict[SweepCase, Result] = {}
+    workers = [Job(plan.framework, guard) for _ in range(jobs)]
+
+    def keep(line: Mapping[str, Any]) -> None:
+        result = Result.from_json(line)
+        results[result.cell] = result
+
+    def record(result: Result) -> None:
+        add(asdict(result))
+        on_result(result, len(results), len(cells))
+
+    with contextlib.closing(workers[0]):
+        compiler, active_rules = workers[0].describe()
         machine = f"{platform.system()} {platform.machine()}"
         facts = {"guard": guard, "compiler": compiler, "machine": machine, "rules": active_rules}
-        earlier = journal.begin(journal_path, {"format": FORMAT, **asdict(plan), **facts}, resume)
-        results = {result.cell: result for result in earlier}
-        for result in runner.run([cell for cell in cells if cell not in results]):
-            journal.append(journal_path, result)
-            results[result.cell] = result
-            on_result(result, len(results), len(cells))
+        with open_journal(journal_path, {"format": FORMAT, **asdict(plan), **facts}, keep) as add:
+            due = [cell for cell in cells if cell not in results]
+            run_jobs(workers, due, lambda job, cell: [job.run(cell)], record)
     return Report(plan, guard, compiler, machine, active_rules, [results[cell] for cell in cells])

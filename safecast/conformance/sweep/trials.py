@@ -21,34 +21,30 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from safecast.conformance.reference import aggregates, chains, elementwise
+from safecast.conformance.reference import aggregates, elementwise
 from safecast.conformance.reference.expected import Expected
 from safecast.conformance.reference.formats import BOOL, FORMATS, INT32, Array, Format
 from safecast.conformance.sweep import inputs
-from safecast.conformance.sweep.cells import Cell
-from safecast.conformance.sweep.random_chains import random_chain
+from safecast.conformance.sweep.cells import SweepCase
 
 _MAX_CALLS = 256
 
 
 @dataclass(frozen=True)
-class Exercise:
+class SweepInputs:
     calls: list[tuple[Array, ...]]
     expected: Expected  # of all the calls' results, flat
     describe: Callable[[int], str]  # the inputs behind one element of `expected`
     constants: tuple[tuple[int, Array], ...] = ()  # each with the position that it takes
-    steps: tuple[chains.Step, ...] = ()
 
 
-def trial_for(cell: Cell) -> Exercise:
-    if cell.op == "chain":
-        return _chain(cell)
+def trial_for(cell: SweepCase) -> SweepInputs:
     if cell.op in aggregates.ARITY:
         return _aggregate(cell)
     return _with_constants(cell) if cell.context in ("constant", "literal") else _elementwise(cell)
 
 
-def _elementwise(cell: Cell) -> Exercise:
+def _elementwise(cell: SweepCase) -> SweepInputs:
     format = FORMATS[cell.dtype]
     repeats = cell.shape[-1] if cell.context in ("max", "sum", "broadcast") else 1
     per_call = math.prod(cell.shape) // repeats
@@ -77,7 +73,7 @@ def _elementwise(cell: Cell) -> Exercise:
         calls = [(*call, identity) for call in calls]
     with np.errstate(all="ignore"):
         expected = _consumed(cell.context, expected.take(lanes))
-    return Exercise(calls, expected, lambda i: _listed(x[lanes[i]] for x in operands))
+    return SweepInputs(calls, expected, lambda i: _listed(x[lanes[i]] for x in operands))
 
 
 def _consumed(context: str, r: Expected) -> Expected:
@@ -102,7 +98,7 @@ def _consumed(context: str, r: Expected) -> Expected:
     return r
 
 
-def _with_constants(cell: Cell) -> Exercise:
+def _with_constants(cell: SweepCase) -> SweepInputs:
     format = FORMATS[cell.dtype]
     values = inputs.constants(format)
     plain = (values == 0) | (values == 1)
@@ -118,7 +114,7 @@ def _with_constants(cell: Cell) -> Exercise:
     x, which = variable[lanes // len(values)], (lanes % len(values)).astype(np.int32)
     a, b = np.where(positions[which] == 1, (x, values[which]), (values[which], x))
     stored = (column.reshape(-1, *cell.shape) for column in (format.store(x), which))
-    return Exercise(
+    return SweepInputs(
         list(zip(*stored, strict=True)),
         elementwise.apply(cell.op, format, a, b),
         lambda i: f"{_listed((a[i], b[i]))} (the {('first', 'second')[positions[which[i]]]} fixed)",
@@ -126,7 +122,7 @@ def _with_constants(cell: Cell) -> Exercise:
     )
 
 
-def _aggregate(cell: Cell) -> Exercise:
+def _aggregate(cell: SweepCase) -> SweepInputs:
     format, rng = FORMATS[cell.dtype], np.random.default_rng(cell.seed)
     count = max(2, 48 // cell.shape[0])
     operands = [_rows(cell, format, rng) for _ in range(count)]
@@ -141,14 +137,14 @@ def _aggregate(cell: Cell) -> Exercise:
         row = operands[call][0][element * cell.shape[0] * count // len(want)]
         return f"a row of {np.array2string(np.unique(row), threshold=8)}"
 
-    return Exercise(
+    return SweepInputs(
         [tuple(format.store(x) for x in call) for call in operands],
         Expected.exactly(answers[0].format, want, open).with_either_zero(),
         describe,
     )
 
 
-def _rows(cell: Cell, format: Format, rng: np.random.Generator) -> tuple[Array, ...]:
+def _rows(cell: SweepCase, format: Format, rng: np.random.Generator) -> tuple[Array, ...]:
     rows, length = cell.shape
     if cell.op in aggregates.SUMS:
         x, y = (_summands(format, rng, (n, length)) for n in (rows, min(rows, 8)))
@@ -168,19 +164,6 @@ def _summands(format: Format, rng: np.random.Generator, shape: tuple[int, int]) 
     # Few enough non-zeros that most sums are exact in any order.
     density = 2**format.mantissa_bits / shape[1]
     return np.where(rng.random(shape) < density, rng.integers(-2, 3, shape), 0.0)
-
-
-def _chain(cell: Cell) -> Exercise:
-    format = FORMATS[cell.dtype]
-    x, steps = random_chain(format, cell.seed)
-    want = chains.run(steps, x).ravel()
-    program = f"{list(x.shape)} through {' '.join(map(str, steps))}"
-    return Exercise(
-        [(x, np.zeros((), np.int32))],
-        Expected.exactly(FORMATS[want.dtype.name], want).with_either_zero(),
-        lambda i: f"element {i} of {program}",
-        steps=steps,
-    )
 
 
 def _filling_calls(lanes: Array, per_call: int) -> Array:

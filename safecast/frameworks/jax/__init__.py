@@ -1,12 +1,57 @@
 """JAX on CPU: rewrites the StableHLO that is about to be compiled."""
 
-from safecast.frameworks import Framework
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from safecast.adapter import Adapter, Detach, Guard, Probes
+from safecast.frameworks.jax import facts
 from safecast.frameworks.jax.vocabulary import VOCABULARY
 
-FRAMEWORK = Framework(
-    name="jax",
-    distribution="jaxlib",
-    version_module="jaxlib.version",
-    vocabulary=VOCABULARY,
-    forks=True,
-)
+if TYPE_CHECKING:
+    from safecast.conformance.sweep.measure import Sweep, Sweeps
+    from safecast.diagnose.backend import Backend
+    from safecast.hunt.generator import Generator, Hunts
+    from safecast.self_check.check import SelfCheck, SelfChecks
+
+
+class JaxAdapter(Adapter):
+    name, distribution, version_module = "jax", "jaxlib", "jaxlib.version"
+    vocabulary = VOCABULARY
+    preload = f"{__name__}.guard.probe"
+    describe = staticmethod(facts.describe)
+
+    def attach(self, guard: Guard) -> Detach:
+        from safecast.frameworks.jax.guard import hook
+
+        return hook.attach(guard)
+
+    def probes(self) -> Probes:
+        from safecast.frameworks.jax.guard import probe
+
+        return probe
+
+    def check_programs(self, self_check: SelfCheck) -> Detach:
+        from safecast.frameworks.jax.self_check import check_programs
+
+        return check_programs(self_check)
+
+    def backend_type(self) -> type[Backend[Any]]:
+        from safecast.frameworks.jax.diagnose.backend import JaxBackend
+
+        return JaxBackend
+
+    def generator_type(self) -> type[Generator[Any]]:
+        from safecast.frameworks.jax.hunt.generator import JaxGenerator
+
+        return JaxGenerator
+
+    def sweep(self) -> Sweep:
+        from safecast.frameworks.jax import sweep
+
+        return sweep
+
+
+ADAPTER = JaxAdapter()
+if TYPE_CHECKING:  # mypy holds it to each protocol
+    _: tuple[SelfChecks, Hunts, Sweeps] = ADAPTER, ADAPTER, ADAPTER

@@ -6,25 +6,28 @@ import copy
 import functools
 import importlib
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import wrapt
 from jaxlib.mlir import ir
 
-from safecast._errors import SafecastError, SafecastWarning
+from safecast._errors import SafecastError, warn_unguarded
 
 _MODULE = "jax._src.compiler"
 _FUNCTION = "compile_or_get_cached"
 _BRIDGE = "jax._src.xla_bridge"
 _PXLA = "jax._src.interpreters.pxla"
 
+# jaxlib's types move between releases, so they are named here and not imported.
+Executable: TypeAlias = Any
+CompileOptions: TypeAlias = Any
+
 
 @dataclass(frozen=True)
-class Compile:
+class CompileRequest:
     """One request to compile, which can be repeated with another module and options.
 
     It finds the arguments by what they are, since releases rename and reorder them.
@@ -50,10 +53,10 @@ class Compile:
         found = (value for value in self._given.values() if _is_devices(value))
         return [device for value in found for device in getattr(value, "flat", value)]
 
-    def with_callbacks(self, callbacks: list[Any]) -> Compile:
+    def with_callbacks(self, callbacks: list[Any]) -> CompileRequest:
         return self._with(_is_callbacks, lambda old: type(old)(callbacks))
 
-    def on_first_device(self, options: Any) -> tuple[Compile, Any]:
+    def on_first_device(self, options: Any) -> tuple[CompileRequest, Any]:
         """Gives the options for that too."""
         from jax._src.lib import xla_client
 
@@ -70,12 +73,12 @@ class Compile:
 
         return self._with(_is_devices, first), alone
 
-    def _with(self, is_meant: Callable[[Any], bool], new: Callable[[Any], Any]) -> Compile:
+    def _with(self, is_meant: Callable[[Any], bool], new: Callable[[Any], Any]) -> CompileRequest:
         given = {key: new(old) if is_meant(old) else old for key, old in self._given.items()}
         return replace(self, _given=given)
 
 
-Handler = Callable[[Compile, Any, Any], Any]
+Handler = Callable[[CompileRequest, Any, Any], Any]
 
 
 def _is_callbacks(value: Any) -> bool:
@@ -129,10 +132,10 @@ class CompileHook:
         options = [key for key, value in given.items() if hasattr(value, "env_option_overrides")]
         if not platforms or len(modules) != 1 or len(options) != 1:
             problem = f"{_FUNCTION} got no client, module and options; upgrade safecast"
-            warnings.warn(f"safecast is NOT guarding jax: {problem}", SafecastWarning, stacklevel=1)
+            warn_unguarded("jax", problem)
             return wrapped(*args, **kwargs)
         places = modules[0], options[0]
-        request = Compile(wrapped, {**given, **dict.fromkeys(places)}, places)
+        request = CompileRequest(wrapped, {**given, **dict.fromkeys(places)}, places)
         return handler(request, *(given[place] for place in places))
 
 
@@ -232,7 +235,7 @@ def run_alone(executable: Any, inputs: Sequence[Any]) -> list[Any]:
     return [shard for (shard,) in results]
 
 
-def watch_calls(
+def tap_calls(
     handler: Callable[[Invocation], list[Any]],
     for_fast_path: Callable[[Any], Any],
     companion_of: Callable[[Any], object],
@@ -268,16 +271,3 @@ def watch_calls(
         fast_path_if_allowed,
     )
     return functools.partial(patch, proceed, initialise, fast_path)
-
-
-def intercept_calls(handler: Callable[[Invocation], list[Any]]) -> None:
-    """For the rest of the process. Turns off C++ dispatch, which would bypass the handler."""
-    pxla: Any = importlib.import_module(_PXLA)
-    pjit: Any = importlib.import_module("jax._src.pjit")
-    proceed = pxla.ExecuteReplicated.__call__
-    for owner, name in ((pjit, "_get_fastpath_data"), (pxla.MeshExecutable, "create_cpp_call")):
-        getattr(owner, name)  # fails if it has moved
-        setattr(owner, name, lambda *args, **kwargs: None)
-    pxla.ExecuteReplicated.__call__ = lambda runner, *args: handler(
-        Invocation(runner, args, proceed)
-    )

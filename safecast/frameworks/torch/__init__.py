@@ -1,8 +1,56 @@
 """PyTorch on CPU: guards what torch.compile compiles, and the eager kernels that rules name."""
 
-from safecast.frameworks import Framework
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from safecast.adapter import Adapter, Detach, Guard, Probes
+from safecast.frameworks.torch import facts
 from safecast.frameworks.torch.vocabulary import VOCABULARY
 
-FRAMEWORK = Framework(
-    name="torch", distribution="torch", version_module="torch.version", vocabulary=VOCABULARY
-)
+if TYPE_CHECKING:
+    from safecast.conformance.sweep.measure import Sweep, Sweeps
+    from safecast.diagnose.backend import Backend
+    from safecast.hunt.generator import Generator, Hunts
+    from safecast.self_check.check import SelfCheck, SelfChecks
+
+
+class TorchAdapter(Adapter):
+    name, distribution, version_module = "torch", "torch", "torch.version"
+    vocabulary = VOCABULARY
+    describe = staticmethod(facts.describe)
+
+    def attach(self, guard: Guard) -> Detach:
+        from safecast.frameworks.torch.guard import hook
+
+        return hook.attach(guard)
+
+    def probes(self) -> Probes:
+        from safecast.frameworks.torch.guard import probe
+
+        return probe
+
+    def check_programs(self, self_check: SelfCheck) -> Detach:
+        from safecast.frameworks.torch.self_check import check_programs
+
+        return check_programs(self_check)
+
+    def backend_type(self) -> type[Backend[Any]]:
+        from safecast.frameworks.torch.diagnose.backend import TorchBackend
+
+        return TorchBackend
+
+    def generator_type(self) -> type[Generator[Any]]:
+        from safecast.frameworks.torch.hunt.generator import TorchGenerator
+
+        return TorchGenerator
+
+    def sweep(self) -> Sweep:
+        from safecast.frameworks.torch import sweep
+
+        return sweep
+
+
+ADAPTER = TorchAdapter()
+if TYPE_CHECKING:  # mypy holds it to each protocol
+    _: tuple[SelfChecks, Hunts, Sweeps] = ADAPTER, ADAPTER, ADAPTER

@@ -15,6 +15,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+import wrapt
 
 Function = Callable[..., Any]
 
@@ -49,6 +50,11 @@ def exists(place: str) -> bool:
     for name in path.split("."):
         found = getattr(found, name, None)
     return found is not None
+
+
+def after_import(place: str, step: Callable[[], None]) -> None:
+    """Takes the step once the program has imported the module of `place`, and imports nothing."""
+    wrapt.register_post_import_hook(lambda _: step(), place.partition(":")[0])
 
 
 def wrap(place: str, wrapper: Function) -> Callable[[], None]:
@@ -278,7 +284,7 @@ def usual_memory_format(tensor: Any) -> Any:
     return torch._prims_common.suggest_memory_format(tensor)
 
 
-def lower_to_kernel(twin: Any, op: Any) -> None:
+def lower_to_kernel(opaque: Any, op: Any) -> None:
     lowering, ir = _inductor("lowering"), _inductor("ir")
     call = lowering.fallback_handler(op, add_to_fallback_set=False)
 
@@ -294,7 +300,7 @@ def lower_to_kernel(twin: Any, op: Any) -> None:
             arguments = tuple(plain(x) if has_layout(x) else x for x in arguments)
         return call(*arguments, **options)
 
-    lowering.lowerings[twin] = lower
+    lowering.lowerings[opaque] = lower
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import tvm
 import tvm_ffi
 
 from safecast._errors import KnownFaultError, SafecastWarning
-from safecast.frameworks import Guard
+from safecast.adapter import Guard
 
 _PIPELINE_GETTERS = ("get_tir_pipeline", "get_default_tir_pipeline")
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 
 import tvm
 
-from safecast._errors import SafecastError, SafecastWarning
+from safecast._errors import SafecastError, warn_unguarded
 from safecast.frameworks.tvm import nodes
 from safecast.frameworks.tvm.nodes import Node
 from safecast.frameworks.tvm.ranges import Ranges
@@ -30,8 +29,7 @@ def cure_module(module: Node, matcher: Matcher, fire: Callable[[Rule], bool]) ->
             raise
         except Exception as error:
             # The function may be healthy, so a bug of ours must not stop the build.
-            problem = f"{name.name_hint}: {type(error).__name__}: {error}"
-            warnings.warn(f"safecast is NOT guarding {problem}", SafecastWarning, stacklevel=1)
+            warn_unguarded(name.name_hint, error)
     if not cured:
         return module
     module = module.clone()

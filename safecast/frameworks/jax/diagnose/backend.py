@@ -1,64 +1,34 @@
-"""The `Backend`, put together from the modules beside it."""
+"""The `Backend`, put together from the modules beside it and in `run`."""
 
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-from safecast.diagnose.backend import Backend
-from safecast.diagnose.model import (
-    Assessment,
-    Case,
-    Description,
-    Draft,
-    Failure,
-    Finding,
-    Inconclusive,
-    OpSummary,
-    Suspect,
-    Tracker,
-)
+from safecast.diagnose.backend import Backend, Cause, Description, Draft, OpSummary, Tracker
+from safecast.diagnose.recorder import Recorder
+from safecast.diagnose.recording import RecordedProgram
+from safecast.diagnose.shrink import Pass
 from safecast.frameworks.jax.diagnose import (
+    causes,
     drafts,
-    examiner,
-    pieces,
     probes,
     reproducer,
     shrink_data,
     shrink_mesh,
     shrink_ops,
-    switches,
 )
-from safecast.frameworks.jax.diagnose import opinions as judges
-from safecast.frameworks.jax.diagnose.bench import JUDGE_SECONDS, Bench
-from safecast.frameworks.jax.diagnose.judge import work_of
-from safecast.frameworks.jax.diagnose.literals import (
-    Array,
-    numpy_dtype,
-    same_bits,
-    type_of_array,
-)
-from safecast.frameworks.jax.diagnose.program import Block, BlockCase
-from safecast.guard.decide import load_table
+from safecast.frameworks.jax.run import cross_check, pieces, piecewise
+from safecast.frameworks.jax.run.judge import work_of
+from safecast.frameworks.jax.run.literals import same_bits
+from safecast.frameworks.jax.run.program import Block, BlockCase
+from safecast.frameworks.jax.run.worker import Worker
+from safecast.guard.activation import load_table
+from safecast.judge import Assessment, Opinion, Verdict
 from safecast.sandbox import CallFailed
 from safecast.table import Rule
-
-if TYPE_CHECKING:
-    from safecast.diagnose.recorder import Recorder
-    from safecast.diagnose.recording import Compiled
-
-# The judge holds a few tensors at once, each with 16 bytes an element.
-MAX_TENSOR_ELEMENTS = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 128
-_LARGEST_CONSTANT = 2**18
-
-
-def _is_large(literal: Array) -> bool:
-    return literal.size > _LARGEST_CONSTANT and any(literal.strides)
 
 
 class JaxBackend(Backend[Block]):
@@ -68,75 +38,56 @@ class JaxBackend(Backend[Block]):
         "https://github.com/jax-ml/jax/issues",
         environment="System info (python version, jaxlib version, accelerator, etc.)",
     )
-    shrink_passes = (shrink_mesh.leave_the_mesh, shrink_ops.shrink_ops)
-    data_passes = (
-        shrink_data.make_up_values,
-        shrink_mesh.shrink_mesh,
-        shrink_data.shrink_shapes,
-        shrink_ops.shrink_ops,
-        shrink_data.make_up_values,
-    )
 
-    @functools.cached_property
-    def bench(self) -> Bench:
-        return Bench.of(self)
+    @property
+    def worker(self) -> Worker:
+        options = tuple(self.setup.get("options", {}).items())
+        return Worker(self.session, self.settings, self.setup.get("flags", ""), options)
 
     @staticmethod
     def record(recorder: Recorder) -> None:
-        from safecast.frameworks.jax.diagnose.record import Tap
+        from safecast.frameworks.jax.diagnose.record import attach
 
-        Tap(recorder).attach()
+        attach(recorder)
 
-    def load(self, compiled: Compiled) -> Block:
-        try:
-            program: Block = self.bench.call("read", compiled.content, compiled.line)
-        except CallFailed as failure:
-            raise Inconclusive(f"could not be read ({str(failure).splitlines()[0][:80]})") from None
+    def load(self, recorded: RecordedProgram) -> Block:
+        program: Block = self.worker.call("read", recorded.content, recorded.line)
         return program
 
     def case(self, program: Block, inputs: Sequence[Any] | None) -> BlockCase:
-        if any(r.type.size > MAX_TENSOR_ELEMENTS for op in program.walk() for r in op.results):
-            raise Inconclusive(f"too large: a tensor of over {MAX_TENSOR_ELEMENTS:,} elements")
-        types = [param.type for param in program.params]
-        if inputs is None:
-            inputs = [np.ones(shape, numpy_dtype(dtype)) for dtype, shape in types]
-        if list(map(type_of_array, inputs)) != types:
-            raise Inconclusive("its inputs do not fit its parameters, as under pmap")
-        # Weights that the function closed over would be printed and parsed at every compile.
-        weights = {
-            op: op.literal for op in program.ops if op.literal is not None and _is_large(op.literal)
-        }
-        params = (*program.params, *(op.results[0] for op in weights))
-        ops = tuple(op for op in program.ops if op not in weights)
-        return Case(Block(params, ops, program.results), (*inputs, *weights.values()))
+        return pieces.case_of_call(program, inputs)
 
     def work(self, program: Block) -> float:
         return sum(map(work_of, program.walk()))
 
-    def test(self, case: BlockCase) -> Failure | None:
-        return self.bench.test(case)
+    def test(self, case: BlockCase) -> Verdict:
+        return self.worker.test(case)
 
-    def replay(self, case: BlockCase) -> Finding | None:
-        return examiner.replay(self, case)
+    def replay(self, case: BlockCase) -> Assessment:
+        return piecewise.replay(self.worker, case)
 
     def assess(self, case: BlockCase, outputs: list[Any] | None) -> Assessment:
-        return examiner.Examiner(self).assess(case, outputs)
+        return piecewise.PiecewiseJudge(self.worker).assess(case, outputs)
 
     def cure_changes_result(self, case: BlockCase, rule_id: str) -> bool | None:
-        case = pieces.replayable(self.bench, case)
-        try:
-            cured = self.bench.run(case)
-        except CallFailed:
-            return None
+        case = pieces.replayable(self.worker, case)
+        cured = self.worker.run(case)
         if rule_id not in self.matching(case, [load_table(self.settings).rules[rule_id]]):
             return None  # it fired on what a replay lacks
         try:
-            return not same_bits(cured, Bench.of(self.without(rule_id)).run(case))
+            return not same_bits(cured, self.without(rule_id).worker.run(case))
         except CallFailed:
             return True
 
-    def test_of_variants(self, finding: Finding) -> Callable[[BlockCase], Failure | None]:
-        return shrink_ops.ImpatientTest(self.bench, finding)
+    def op_passes(self) -> Sequence[Pass]:
+        return shrink_mesh.leave_the_mesh, functools.partial(shrink_ops.shrink_ops, self.worker)
+
+    def data_passes(self) -> Sequence[Pass]:
+        made_up, smaller = shrink_data.make_up_values, shrink_data.shrink_shapes
+        return made_up, shrink_mesh.shrink_mesh, smaller, self.op_passes()[-1], made_up
+
+    def test_of_edits(self, case: BlockCase, failure: Verdict) -> Callable[[BlockCase], Verdict]:
+        return shrink_ops.ImpatientTest(self.worker, case, failure)
 
     def outline(self, program: Block) -> list[OpSummary]:
         return [
@@ -149,43 +100,37 @@ class JaxBackend(Backend[Block]):
         splits = (param.split for param in case.program.params)
         return hash((case.program.text(), *splits, *(hash(x.tobytes()) for x in case.inputs)))
 
-    def second_opinions(self, case: BlockCase) -> dict[str, str]:
-        return judges.second_opinions(self.bench, case)
+    def second_opinions(self, case: BlockCase) -> dict[str, Opinion]:
+        return cross_check.second_opinions(self.worker, case)
 
-    def is_disputed(self, opinions: Mapping[str, str]) -> bool:
-        return judges.is_disputed(opinions)
+    def is_disputed(self, opinions: Mapping[str, Opinion]) -> bool:
+        return cross_check.is_disputed(opinions)
 
     def matching(self, case: BlockCase, rules: Sequence[Rule]) -> list[str]:
-        return list(self.bench.with_program("matching", case.program, rules, timeout=JUDGE_SECONDS))
+        return list(self.worker.with_program("matching", case.program, rules))
 
     def drafts(self, case: BlockCase) -> Iterator[Sequence[Draft]]:
-        if probes.fits(self.bench, case.program):
-            yield from drafts.ladders(self.bench, case.program, probes.unfinished(self.bench, case))
+        if probes.fits(self.worker, case.program):
+            yield from drafts.drafts(
+                self.worker, case.program, probes.unfinished(self.worker, case)
+            )
 
     def finished_probe(self, draft: Draft, case: BlockCase) -> Mapping[str, Any]:
-        return probes.finished(self.bench, case, draft.probe)
+        return probes.finished(self.worker, case, draft.probe)
 
-    def suspects(self, case: BlockCase, failure: Failure) -> Iterator[Suspect]:
-        return switches.suspects(self.bench, case)
+    def causes(self, case: BlockCase) -> Iterator[Cause]:
+        return causes.causes(self.worker, case)
 
     def fires_on_healthy(self, rule: Rule) -> Mapping[str, bool]:
-        try:
-            return dict(self.bench.call("fires_on_healthy", rule))
-        except CallFailed as failure:
-            raise Inconclusive(str(failure)) from None
+        return dict(self.worker.call(f"{__package__}.corpus:fires_on_healthy", rule))
 
     def seconds(self, case: BlockCase) -> float | None:
-        case = pieces.replayable(self.bench, case)
-        try:
-            return float(
-                self.bench.with_program("seconds", case.program, case.inputs, timeout=JUDGE_SECONDS)
-            )
-        except CallFailed:
-            return None
+        case = pieces.replayable(self.worker, case)
+        return float(self.worker.with_program("seconds", case.program, case.inputs))
 
     def requirements(self, release: str) -> Sequence[str]:
         return [f"jax=={release}", f"jaxlib=={release}"]
 
-    def describe(self, case: BlockCase, failure: Failure, symptom: str) -> Description:
-        description = reproducer.describe(self.bench, case, failure, symptom)
+    def describe(self, case: BlockCase, failure: Verdict, symptom: str) -> Description:
+        description = reproducer.describe(self.worker, case, failure, symptom)
         return replace(description, is_private=shrink_data.holds_users_data(case))

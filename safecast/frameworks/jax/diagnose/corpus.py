@@ -11,6 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from safecast.frameworks.jax.run.compiler import matching_in
+from safecast.table import Rule
+
 _DEVICES = 4
 
 
@@ -109,3 +112,11 @@ def programs() -> list[tuple[str, Any, int]]:
         return list(_lowered())
     finally:
         jax.config.update("jax_enable_x64", True)
+
+
+def fires_on_healthy(rule: Rule) -> dict[str, bool]:
+    fires = {}
+    for name, module, devices in programs():
+        with module.context:
+            fires[name] = bool(matching_in(module, devices, [rule]))
+    return fires

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from safecast.diagnose.model import Draft
-from safecast.frameworks.jax.diagnose import switches
-from safecast.frameworks.jax.diagnose.bench import Bench
-from safecast.frameworks.jax.diagnose.program import Block, Op, Value
+from safecast.diagnose.backend import Draft
+from safecast.frameworks.jax.diagnose import causes
 from safecast.frameworks.jax.ir.dtypes import bits, is_float
+from safecast.frameworks.jax.run import switches
+from safecast.frameworks.jax.run.program import Block, Op, Value
+from safecast.frameworks.jax.run.worker import Worker
 from safecast.frameworks.jax.vocabulary import CONTROL_FLOW, ELEMENTWISE, MOVEMENT, VOCABULARY
 
 Keys = dict[str, Any]
@@ -39,8 +40,8 @@ class _Candidate(NamedTuple):
     is_plain: bool = False
 
 
-def ladders(bench: Bench, program: Block, probe: Mapping[str, Any]) -> Iterator[list[Draft]]:
-    for remedy, anchors, is_plain in _candidates(bench, program):
+def drafts(worker: Worker, program: Block, probe: Mapping[str, Any]) -> Iterator[list[Draft]]:
+    for remedy, anchors, is_plain in _candidates(worker, program):
         matches = [_patterns(program, anchors, breadth) for breadth in BREADTHS]
         for pattern in (pattern for match in matches for pattern in match):
             needs: Keys = dict(VOCABULARY.remedies[remedy["name"]].preconditions)
@@ -52,7 +53,7 @@ def ladders(bench: Bench, program: Block, probe: Mapping[str, Any]) -> Iterator[
         yield [Draft(remedy, match, probe, is_plain) for match in distinct]
 
 
-def _candidates(bench: Bench, program: Block) -> Iterator[_Candidate]:
+def _candidates(worker: Worker, program: Block) -> Iterator[_Candidate]:
     listed = set(program.walk())
     ops = [op for op in program.walk(bodies=True) if op in listed or op.name in CONTROL_FLOW]
     ops = [op for op in reversed(ops) if op.name in VOCABULARY.ops and op.name != "constant"]
@@ -76,10 +77,10 @@ def _candidates(bench: Bench, program: Block) -> Iterator[_Candidate]:
     yield from _on_operands("disguise-operands", ops)
     yield from (_Candidate({"name": "isolate"}, (op,)) for op in ops)
     root = _most_telling(ops)
-    yield from _options(bench, switches.SWITCHES, root)
-    for name in switches.acting_passes(bench, program):
+    yield from _options(worker, switches.SWITCHES, root)
+    for name in causes.acting_passes(worker, program):
         yield _Candidate({"name": "disable-passes", "passes": [name]}, (root,))
-    yield from _options(bench, switches.LAST_RESORTS, root)
+    yield from _options(worker, switches.LAST_RESORTS, root)
     # No flag helps where an op's own lowering is wrong, but another way to write the op may.
     for name, spec in VOCABULARY.remedies.items():
         if name not in GENERIC_REMEDIES and not spec.required:
@@ -88,7 +89,7 @@ def _candidates(bench: Bench, program: Block) -> Iterator[_Candidate]:
                 for op in ops
                 if op.name in (spec.ops or VOCABULARY.ops)
             )
-    for options in switches.plain_compiles(bench):
+    for options in causes.plain_compiles(worker):
         yield _Candidate({"name": "compile-options", "options": options}, (root,), is_plain=True)
 
 
@@ -119,9 +120,9 @@ def _on_operands(name: str, ops: Sequence[Op]) -> Iterator[_Candidate]:
             yield _Candidate({"name": name}, (op,))
 
 
-def _options(bench: Bench, options: Iterable[switches.Option], root: Op) -> Iterator[_Candidate]:
+def _options(worker: Worker, options: Iterable[switches.Option], root: Op) -> Iterator[_Candidate]:
     for option in options:
-        if bench.accepts(option):
+        if worker.accepts(option):
             yield _Candidate({"name": "compile-options", "options": dict([option])}, (root,))
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping, Sequence
 
-from safecast.frameworks.jax.diagnose.program import Op, Value
 from safecast.frameworks.jax.ir.dtypes import is_float
+from safecast.frameworks.jax.run.program import Op, Value
 
 _OPERATORS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "or": "|", "xor": "^",

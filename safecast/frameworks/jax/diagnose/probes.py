@@ -8,29 +8,29 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from safecast.frameworks.jax.diagnose.bench import JUDGE_SECONDS, Bench
-from safecast.frameworks.jax.diagnose.literals import as_list
-from safecast.frameworks.jax.diagnose.program import Block, BlockCase, Value, constraint
+from safecast.frameworks.jax.run.literals import as_list
+from safecast.frameworks.jax.run.program import Block, BlockCase, Value, constraint
+from safecast.frameworks.jax.run.worker import Worker
 from safecast.sandbox import CallFailed
 
 
-def fits(bench: Bench, program: Block) -> bool:
-    return bool(math.prod(program.mesh) <= bench.call("most_probe_devices"))
+def fits(worker: Worker, program: Block) -> bool:
+    return bool(math.prod(program.mesh) <= worker.call("most_probe_devices"))
 
 
-def unfinished(bench: Bench, case: BlockCase) -> dict[str, Any]:
+def unfinished(worker: Worker, case: BlockCase) -> dict[str, Any]:
     program = _with_constraints(case.program) if len(case.program.mesh) > 1 else case.program
-    text = bench.call("pretty", program.text())
+    text = worker.call("pretty", program.text())
     return {"program": text, "inputs": list(map(as_list, case.inputs)), "expect": []}
 
 
-def finished(cured: Bench, case: BlockCase, probe: Mapping[str, Any]) -> dict[str, Any]:
+def finished(cured: Worker, case: BlockCase, probe: Mapping[str, Any]) -> dict[str, Any]:
     """`cured` compiles the case right."""
     program, probe = case.program, {**probe, "expect": list(map(as_list, cured.run(case)))}
     if not program.mesh:
         return probe
     inputs = list(map(_split_axis, program.params))
-    results = cured.with_program("split_results", program, timeout=JUDGE_SECONDS)
+    results = cured.with_program("split_results", program)
     if len(program.mesh) > 1:
         inputs, results = [-1] * len(inputs), [-1] * len(results)
     # A probe has to say how its results are split, and the program left that to the compiler.

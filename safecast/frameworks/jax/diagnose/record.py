@@ -2,71 +2,56 @@
 
 from __future__ import annotations
 
-import io
-import threading
-import weakref
+import functools
 from typing import Any
 
 import jax
 import numpy as np
+from jaxlib.mlir import ir
 
-from safecast.diagnose.recorder import Entry, Recorder
+from safecast.diagnose.recorder import Recorder
 from safecast.diagnose.recording import COMPILING
-from safecast.frameworks.jax import private
+from safecast.frameworks.jax import private, tap
 from safecast.frameworks.jax.facts import xla_flags
+from safecast.frameworks.jax.run.literals import Array
+from safecast.frameworks.jax.run.lowered import bytecode_of
 
 
-class Tap:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._entries: weakref.WeakKeyDictionary[Any, Entry] = weakref.WeakKeyDictionary()
-        self._not_yet_called: dict[Any, Entry] = {}
-        self._first_calls = threading.Lock()
+def attach(recorder: Recorder) -> None:
+    tap.attach(functools.partial(RecordedExecutable, recorder), recorder.skip_program)
 
-    def attach(self) -> None:
-        private.CompileHook().set(self._compile)
-        private.intercept_calls(self._call)
 
-    def _compile(self, compile_module: private.Compile, module: Any, options: Any) -> Any:
-        bytecode = io.BytesIO()
-        module.operation.write_bytecode(bytecode)
+class RecordedExecutable:
+    def __init__(
+        self, recorder: Recorder, request: private.CompileRequest, module: ir.Module, options: Any
+    ) -> None:
         name = str(module.operation.attributes["sym_name"]).strip('"')
         setup = {"options": dict(options.env_option_overrides), "flags": " ".join(xla_flags())}
-        entry = self._recorder.program(name, bytecode.getvalue(), setup)
-        with self._recorder.busy(entry, COMPILING):
-            executable = compile_module(module, options)
-        self._not_yet_called[executable] = entry
-        return executable
+        self._recorder, self._handle = recorder, recorder.program(name, bytecode_of(module), setup)
+        with recorder.busy(self._handle, COMPILING):
+            self.executable = request(module, options)
 
-    def _call(self, call: private.Invocation) -> list[Any]:
-        recorder = self._recorder
-        entry = self._entries.get(call.runner) or self._first_call(call)
-        number = next(entry.calls)
+    def for_fast_path(self) -> None:
+        return None
+
+    def call(self, call: private.Invocation) -> list[jax.Array]:
+        recorder, handle, number = self._recorder, self._handle, next(self._handle.calls)
         is_saved = recorder.is_sampled(number) and recorder.save(
-            entry, number, "inputs", call.inputs(), _on_host
+            handle, number, "inputs", call.inputs(), _on_host
         )
-        with recorder.busy(entry, number):
+        with recorder.busy(handle, number):
             results = call.run()
             try:
-                for result in results:  # else a crash would come after the journal has moved on
+                for result in results:  # else a crash would come after the recording has moved on
                     result.block_until_ready()
             except Exception as error:  # the program meets it again when it uses the result
-                recorder.note_error(entry, number, error)
+                recorder.note_error(handle, number, error)
                 return results
         if is_saved and (arrays := call.arrays(results)) is not None:
-            recorder.save(entry, number, "outputs", arrays, _on_host)
+            recorder.save(handle, number, "outputs", arrays, _on_host)
         return results
 
-    def _first_call(self, call: private.Invocation) -> Entry:
-        with self._first_calls:
-            if call.runner not in self._entries:
-                if (entry := self._not_yet_called.pop(call.executable, None)) is None:
-                    entry = Entry()
-                    self._recorder.skip(entry, COMPILING, "not compiled here for the CPU")
-                self._entries[call.runner] = entry
-            return self._entries[call.runner]
 
-
-def _on_host(array: Any) -> Any:
+def _on_host(array: jax.Array) -> Array:
     with jax.transfer_guard("allow"):
         return np.asarray(array)

@@ -13,15 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from safecast.diagnose.model import Description, Failure, Inconclusive
+from safecast._errors import Inconclusive
+from safecast.diagnose.backend import Description
+from safecast.diagnose.run_reproducer import run_script
 from safecast.diagnose.shrink import FEW_OPS
-from safecast.diagnose.standalone import run_script
-from safecast.frameworks.jax.diagnose.bench import DEVICE_FLAG, Bench, compare
-from safecast.frameworks.jax.diagnose.judge import Bounded, rejected
-from safecast.frameworks.jax.diagnose.literals import Array, type_of_array
-from safecast.frameworks.jax.diagnose.program import Block, BlockCase
-from safecast.frameworks.jax.diagnose.sharding import AXIS_NAMES
-from safecast.frameworks.jax.diagnose.source import (
+from safecast.frameworks.jax.diagnose.python_writer import (
     STYLES,
     FunctionWriter,
     array_source,
@@ -29,7 +25,12 @@ from safecast.frameworks.jax.diagnose.source import (
     split_source,
 )
 from safecast.frameworks.jax.ir.dtypes import mlir_text
-from safecast.sandbox import CallFailed
+from safecast.frameworks.jax.run.judge import Bounded, rejected
+from safecast.frameworks.jax.run.literals import Array, type_of_array
+from safecast.frameworks.jax.run.program import Block, BlockCase
+from safecast.frameworks.jax.run.sharding import AXIS_NAMES
+from safecast.frameworks.jax.run.worker import DEVICE_FLAG, Worker, compare
+from safecast.judge import Verdict
 
 _IMPORTS = {
     "jnp.": "import jax.numpy as jnp",
@@ -62,21 +63,21 @@ Function = tuple[list[str], list[str]]
 """The lines that define `f`, and the names of its arguments."""
 
 
-def describe(bench: Bench, case: BlockCase, failure: Failure, symptom: str) -> Description:
-    text = bench.call("pretty", case.program.text())
+def describe(worker: Worker, case: BlockCase, failure: Verdict, symptom: str) -> Description:
+    text = worker.call("pretty", case.program.text())
     # Paths are the user's own.
-    kept = (f for f in bench.flags.split() if os.sep not in f and "dump" not in f)
+    kept = (f for f in worker.flags.split() if os.sep not in f and "dump" not in f)
     flags = " ".join(flag for flag in kept if not flag.startswith(DEVICE_FLAG))
-    options = {n: v for n, v in bench.options if os.sep not in str(v) and "dump" not in n}
-    check = _check(bench, case) if failure.kind == "wrong result" else None
+    options = {n: v for n, v in worker.options if os.sep not in str(v) and "dump" not in n}
+    check = _check(worker, case) if failure.kind == "wrong result" else None
 
     def script(function: Function, own_flags: str) -> str:
         lines = _script(case, function, failure, check, own_flags, options)
         return "\n".join([f'"""{symptom}"""', *lines, ""])
 
     clean = {"XLA_FLAGS": ""}
-    plain = (script(f, own) for f in _in_python(bench, case) for own in dict.fromkeys(("", flags)))
-    failing = (s for s in plain if run_script(bench.session, s, clean).shows(failure))
+    plain = (script(f, own) for f in _in_python(worker, case) for own in dict.fromkeys(("", flags)))
+    failing = (s for s in plain if run_script(worker.session, s, clean).shows(failure))
     reproducer = next(failing, None) or script(_pasted(case.program, text), flags)
     types = (
         f"{op.name}({', '.join(mlir_text(v.type) for v in op.operands)})"
@@ -92,21 +93,21 @@ def describe(bench: Bench, case: BlockCase, failure: Failure, symptom: str) -> D
     return Description(text, reproducer, environment, "\n".join(types), variables=clean)
 
 
-def _in_python(bench: Bench, case: BlockCase) -> Iterator[Function]:
+def _in_python(worker: Worker, case: BlockCase) -> Iterator[Function]:
     """Only functions that, lowered again, the judge finds to mean the same."""
-    if case.program.op_count() > FEW_OPS or bench.session.stopped_by:
+    if case.program.op_count() > FEW_OPS or worker.session.stopped_by:
         return
     seen = []
     for style in STYLES:
-        with contextlib.suppress(NotImplementedError, CallFailed, Inconclusive):
+        with contextlib.suppress(NotImplementedError, Inconclusive):
             if (function := FunctionWriter(style).function(case.program)) not in seen:
                 seen.append(function)
                 lines, _ = FunctionWriter(style).function(case.program.on_one_device())
                 types = list(map(type_of_array, case.inputs))
-                again = bench.call("read_source", "\n".join([*_imports(lines), *lines]), types)
+                again = worker.call("read_source", "\n".join([*_imports(lines), *lines]), types)
                 if [v.type for v in again.results] == [v.type for v in case.program.results]:
-                    values = bench.judge(replace(case, program=again)).stored(again)
-                    if not compare(bench.judge(case).expected, values):
+                    values = worker.judge(replace(case, program=again)).stored(again)
+                    if not compare(worker.judge(case).expected, values).is_wrong:
                         yield function
 
 
@@ -124,12 +125,12 @@ def _pasted(program: Block, text: str) -> Function:
     return [lines], [f"x{n}" for n in range(len(program.params))]
 
 
-def _check(bench: Bench, case: BlockCase) -> tuple[str, str, str] | None:
+def _check(worker: Worker, case: BlockCase) -> tuple[str, str, str] | None:
     """What to take of `f`'s value, what that should be, and the comparison."""
-    trial = bench.trial(case)
-    if not (trial.failure and trial.outputs):
+    trial = worker.trial(case)
+    if not (trial.verdict.is_wrong and trial.outputs):
         return None
-    position = trial.failure.wrong[0]
+    position = trial.verdict.wrong_results[0]
     bound, got = trial.expected[position], trial.outputs[position]
     result = f"{{}}[{position}]" if len(trial.outputs) > 1 else "{}"
     if got.shape != bound.value.shape:
@@ -160,7 +161,7 @@ def _floats(values: Array) -> str:
 def _script(
     case: BlockCase,
     function: Function,
-    failure: Failure,
+    failure: Verdict,
     check: Sequence[str] | None,
     flags: str,
     options: Mapping[str, Any],

@@ -11,11 +11,10 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from safecast.diagnose.model import Case
 from safecast.diagnose.shrink import Shrinker
-from safecast.frameworks.jax.diagnose.judge import is_inexact
-from safecast.frameworks.jax.diagnose.judge.bounded import working_dtype
-from safecast.frameworks.jax.diagnose.literals import (
+from safecast.frameworks.jax.run.judge import is_inexact
+from safecast.frameworks.jax.run.judge.bounded import working_dtype
+from safecast.frameworks.jax.run.literals import (
     Array,
     is_splat,
     numpy_dtype,
@@ -23,7 +22,8 @@ from safecast.frameworks.jax.diagnose.literals import (
     repeated_to,
     type_of_array,
 )
-from safecast.frameworks.jax.diagnose.program import BlockCase, Op, Value
+from safecast.frameworks.jax.run.program import BlockCase, Op, Value
+from safecast.judge import Case
 from safecast.table import TensorType
 
 _SIZE_ATTRS = (

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from safecast.diagnose.shrink import Shrinker
-from safecast.frameworks.jax.diagnose.program import BlockCase, Value
-from safecast.frameworks.jax.diagnose.sharding import Split
+from safecast.frameworks.jax.run.program import BlockCase, Value
+from safecast.frameworks.jax.run.sharding import Split
 
 
 def leave_the_mesh(shrinker: Shrinker) -> None:

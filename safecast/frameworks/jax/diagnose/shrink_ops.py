@@ -6,17 +6,16 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from safecast.diagnose.model import Failure, Finding
+from safecast._errors import Inconclusive
 from safecast.diagnose.shrink import FEW_OPS, Shrinker
-from safecast.frameworks.jax.diagnose.bench import Bench
-from safecast.frameworks.jax.diagnose.literals import numpy_dtype
-from safecast.frameworks.jax.diagnose.loops import Turns
-from safecast.frameworks.jax.diagnose.pieces import inside
-from safecast.frameworks.jax.diagnose.program import (
+from safecast.frameworks.jax.run.literals import numpy_dtype
+from safecast.frameworks.jax.run.loops import Turns
+from safecast.frameworks.jax.run.pieces import inside
+from safecast.frameworks.jax.run.program import (
     Block,
     BlockCase,
     Op,
@@ -25,49 +24,54 @@ from safecast.frameworks.jax.diagnose.program import (
     case_of,
     constant,
 )
+from safecast.frameworks.jax.run.worker import Worker
 from safecast.frameworks.jax.vocabulary import CONTROL_FLOW
+from safecast.judge import RIGHT, Verdict
 
 _MOST_TURNS, _TURNS_SECONDS = 256, 30.0
 
 
+@dataclass
 class ImpatientTest:
     """Edits often make a loop endless, and no cure can be shown on such a program.
 
     A loop that outlasts the original by far counts as endless, unless the original may be.
     """
 
-    def __init__(self, bench: Bench, finding: Finding) -> None:
-        self._bench, self._finding = bench, finding
+    worker: Worker
+    original: BlockCase
+    failure: Verdict
 
-    def __call__(self, case: BlockCase) -> Failure | None:
+    def __call__(self, case: BlockCase) -> Verdict:
         if not case.program.results:
-            return None
+            return RIGHT
         if not any(op.name == "while" for op in case.program.walk()) or self._impatient is None:
-            return self._bench.test(case)
-        judgement = self._impatient.judge(case)
-        return None if judgement.may_be_endless else self._bench.test(case, judgement)
+            return self.worker.test(case)
+        if (judgement := self._impatient.judge(case)).may_be_endless:
+            raise Inconclusive("a loop that may be endless")
+        return self.worker.test(case, judgement)
 
     @functools.cached_property
-    def _impatient(self) -> Bench | None:
-        started, is_wrong = time.thread_time(), self._finding.failure.kind == "wrong result"
-        if self._bench.judge(self._finding.case).may_be_endless and not is_wrong:
+    def _impatient(self) -> Worker | None:
+        started = time.thread_time()
+        if self.worker.judge(self.original).may_be_endless and self.failure.kind != "wrong result":
             return None
-        return replace(self._bench, loop_seconds=0.05 + 3 * (time.thread_time() - started))
+        return replace(self.worker, loop_seconds=0.05 + 3 * (time.thread_time() - started))
 
 
-def shrink_ops(shrinker: Shrinker) -> None:
+def shrink_ops(worker: Worker, shrinker: Shrinker) -> None:
     def repeat(variants: Callable[[Block], Iterator[Block]]) -> bool:
         return shrinker.repeat(lambda case: _cases(case, variants(case.program)))
 
     while True:
         repeat(_less_dead_code)
         _keep_one_wrong_result(shrinker)
-        _drop_runs_of_ops(shrinker)
-        if _enter_regions(shrinker) or repeat(_simpler_loops):
+        _drop_runs_of_ops(worker, shrinker)
+        if _enter_regions(worker, shrinker) or repeat(_simpler_loops):
             continue
         if shrinker.case.program.op_count() > FEW_OPS:
             return
-        if not (repeat(_bypasses) | _fold_constants(shrinker)):
+        if not (repeat(_bypasses) | _fold_constants(worker, shrinker)):
             repeat(_fewer_results)
             repeat(_fewer_calls)
             return
@@ -99,7 +103,7 @@ def _keep_one_wrong_result(shrinker: Shrinker) -> None:
     if len(program.results) > 1:
         cones = (
             replace(program, results=(program.results[i],)).pruned()
-            for i in shrinker.finding.failure.wrong[:32]
+            for i in shrinker.failure.wrong_results[:32]
         )
         any(map(shrinker.attempt, _cases(shrinker.case, sorted(cones, key=Block.op_count)[:3])))
 
@@ -141,9 +145,9 @@ def _depth_first(program: Block) -> list[Op]:
     return list(order)
 
 
-def _drop_runs_of_ops(shrinker: Shrinker) -> None:
+def _drop_runs_of_ops(worker: Worker, shrinker: Shrinker) -> None:
     """Delta debugging. What a dropped op made becomes an input; what only it used, a result."""
-    program, values = shrinker.case.program, Bench.of(shrinker.backend).values(shrinker.case)
+    program, values = shrinker.case.program, worker.values(shrinker.case)
     constants = _constant_ops(program)
     fixed = set(constants)
     ops = [op for op in _depth_first(program) if op not in fixed]
@@ -168,25 +172,24 @@ def _drop_runs_of_ops(shrinker: Shrinker) -> None:
                 start += run
 
 
-def _enter_regions(shrinker: Shrinker) -> bool:
+def _enter_regions(worker: Worker, shrinker: Shrinker) -> bool:
     """Tries the branch taken, and the turns of a loop, as programs of their own."""
     case = shrinker.case
     for op in case.program.ops:
         if op.name not in CONTROL_FLOW:
             continue
-        values = Bench.of(shrinker.backend).values(case)
+        values = worker.values(case)
         if op.name != "while":
             if shrinker.attempt(inside(op, values)):
                 return True
             continue
-        bench = Bench.of(shrinker.backend)
-        turns = Turns(bench, op, values, _TURNS_SECONDS)
+        turns = Turns(worker, op, values, _TURNS_SECONDS)
         for turn in itertools.islice(turns, _MOST_TURNS):
             if shrinker.attempt(turn):
                 return True
-            if shrinker.finding.failure.kind != "wrong result":
+            if shrinker.failure.kind != "wrong result":
                 break
-            turns.advance(bench.judge(turn).stored(turn.program))
+            turns.advance(worker.judge(turn).stored(turn.program))
     return False
 
 
@@ -239,14 +242,14 @@ def _initial_values(op: Op) -> Sequence[Value]:
     return op.operands[2:] if op.name == "select_and_scatter" else ()
 
 
-def _fold_constants(shrinker: Shrinker) -> bool:
+def _fold_constants(worker: Worker, shrinker: Shrinker) -> bool:
     """Makes each constant expression an input, or else a single constant."""
     before = shrinker.case
     for old in reversed(_constant_ops(shrinker.case.program)):
         case, (result,) = shrinker.case, old.results
         if (op := case.program.producers().get(result)) is None or result in case.program.results:
             continue
-        values = Bench.of(shrinker.backend).values(case)
+        values = worker.values(case)
         rest = [other for other in case.program.ops if other is not op]
         # Made-up numbers for a reduction's identity would give a program of another meaning.
         is_free = not any(result in _initial_values(other) for other in rest)

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from safecast.frameworks.jax.diagnose.literals import numpy_dtype
 from safecast.frameworks.jax.hunt.draw import Draw
 from safecast.frameworks.jax.hunt.tracing import Tracer
 from safecast.frameworks.jax.ir.dtypes import is_complex, is_float, is_integer
+from safecast.frameworks.jax.run.literals import numpy_dtype
 
 _UNARY = {
     "bool": "bitwise_not",

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from safecast.frameworks.jax.diagnose.literals import Array, numpy_dtype
 from safecast.frameworks.jax.hunt import values
 from safecast.frameworks.jax.hunt.tracing import Feed, Tracer
 from safecast.frameworks.jax.ir.dtypes import integer_range
+from safecast.frameworks.jax.run.literals import Array, numpy_dtype
 from safecast.table.vocabulary import DTYPES
 
 T = TypeVar("T")

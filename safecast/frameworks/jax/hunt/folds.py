@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from safecast.frameworks.jax.diagnose.literals import Array, numpy_dtype
 from safecast.frameworks.jax.hunt.draw import Draw
 from safecast.frameworks.jax.hunt.tracing import Tracer
 from safecast.frameworks.jax.ir.dtypes import bits, integer_range, is_float, is_integer
+from safecast.frameworks.jax.run.literals import Array, numpy_dtype
 
 Combine = Callable[[Tracer, Tracer], Tracer]
 _MOST_PRODUCTS = 2**22

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import random
 
-from safecast.diagnose.backend import Backend
-from safecast.diagnose.model import Failure, Inconclusive
-from safecast.frameworks.jax.diagnose.bench import Bench
-from safecast.frameworks.jax.diagnose.judge import unconfirmed_count
-from safecast.frameworks.jax.diagnose.program import Block, BlockCase
+from safecast._errors import Inconclusive
+from safecast.frameworks.jax.diagnose.backend import JaxBackend
+from safecast.frameworks.jax.run.judge import unconfirmed_count
+from safecast.frameworks.jax.run.program import BlockCase
 from safecast.frameworks.jax.vocabulary import RESHAPING
-from safecast.hunt.generator import Generator, Specimen
+from safecast.hunt.generator import GeneratedCase, Generator
+from safecast.judge import Verdict
 
 _SOURCES = "safecast.frameworks.jax.hunt.sources"
 _OPEN_SHARE = 0.5
 
 
-class JaxGenerator(Generator[Block]):
+class JaxGenerator(Generator[JaxBackend]):
     hang_after = 15.0
     incidental_ops = frozenset({*RESHAPING, "broadcast_in_dim", "transpose"})
 
-    def draw(self, source: str, seed: str) -> Specimen[Block]:
+    def draw(self, source: str, seed: str) -> GeneratedCase:
         rule_id, probe = "", None
         if source == "probes":
             chance = random.Random(f"probe {seed}")
@@ -29,19 +29,19 @@ class JaxGenerator(Generator[Block]):
         case, name = self.session.call(
             f"{_SOURCES}:draw", source, seed, probe, timeout=60, preload=_SOURCES
         )
-        return Specimen(case, rule_id or name)
+        return GeneratedCase(case, rule_id or name)
 
-    def test(self, backend: Backend[Block], case: BlockCase) -> Failure | None:
-        trial = Bench.of(backend).trial(case)
-        if trial.failure and "incompatible with mesh_shape" in trial.failure.detail:
+    def test(self, backend: JaxBackend, case: BlockCase) -> Verdict:
+        trial = backend.worker.trial(case)
+        if trial.verdict.kind == "error" and "incompatible with mesh_shape" in trial.verdict.detail:
             raise Inconclusive("JAX cannot name the uneven sharding of its result")
-        if trial.failure is None and trial.outputs is not None:
+        if not trial.verdict.is_wrong and trial.outputs is not None:
             pairs = zip(trial.expected, trial.outputs, strict=True)
             if all(
                 unconfirmed_count(b, x, or_bounded=True) > _OPEN_SHARE * x.size for b, x in pairs
             ):
                 raise Inconclusive("the judge has no useful bound on most of its results")
-        return trial.failure
+        return trial.verdict
 
-    def memory(self, backend: Backend[Block], case: BlockCase) -> int:
-        return int(Bench.of(backend).with_program("memory", case.program, timeout=self.hang_after))
+    def memory(self, backend: JaxBackend, case: BlockCase) -> int:
+        return int(backend.worker.with_program("memory", case.program, timeout=self.hang_after))

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from jax import lax
 
-from safecast.frameworks.jax.diagnose.literals import numpy_dtype
 from safecast.frameworks.jax.hunt import arithmetic, control, folds, indexing
 from safecast.frameworks.jax.hunt.draw import Draw, Move
-from safecast.frameworks.jax.hunt.tracing import Tracer
+from safecast.frameworks.jax.hunt.tracing import Feed, Tracer
+from safecast.frameworks.jax.run.literals import numpy_dtype
 
 MOVES: Mapping[Move, int] = {
     arithmetic.unary: 9,
@@ -69,6 +69,15 @@ def graph(draw: Draw) -> list[Tracer]:
     else:
         x = draw.fresh(dtype, shape, known=0.15)
     return grown(draw, x, draw.randint(2, 6))
+
+
+def chain(seed: str, dtype: str, feed: Feed) -> list[Tracer]:
+    """For `conform`: moves that round little, on small numbers of one dtype."""
+    modules = (control.__name__, folds.__name__, indexing.__name__)
+    moves = {m: n for m, n in MOVES.items() if m.__module__ in modules or m is arithmetic.binary}
+    draw = Draw(seed, feed, moves)
+    draw.style, draw.dtypes = "small", [dtype]
+    return graph(draw)[:1]
 
 
 def grown(draw: Draw, x: Tracer, count: int) -> list[Tracer]:

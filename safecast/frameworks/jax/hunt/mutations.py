@@ -12,12 +12,12 @@ import jax
 import numpy as np
 from jax import lax
 
-from safecast.frameworks.jax.diagnose.literals import Array, numpy_dtype, repeated_to
-from safecast.frameworks.jax.diagnose.program import BlockCase, Op, Value, arguments_of, case_of
+from safecast.frameworks.jax.guard.probe import as_function, signature
 from safecast.frameworks.jax.hunt import arithmetic, graphs, indexing
 from safecast.frameworks.jax.hunt.draw import MOST_ELEMENTS, Draw
 from safecast.frameworks.jax.hunt.tracing import Feed, Tracer, trace
-from safecast.frameworks.jax.probe import as_function, signature
+from safecast.frameworks.jax.run.literals import Array, numpy_dtype, repeated_to
+from safecast.frameworks.jax.run.program import BlockCase, Op, Value, arguments_of, case_of
 from safecast.table import TensorType
 
 _KIN = (

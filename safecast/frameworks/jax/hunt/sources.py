@@ -11,12 +11,12 @@ from typing import Any
 
 import jax
 
-from safecast.frameworks.jax.diagnose.program import BlockCase, Value, constraint
-from safecast.frameworks.jax.diagnose.sharding import Split
 from safecast.frameworks.jax.hunt import graphs, models
 from safecast.frameworks.jax.hunt.draw import MOST_ELEMENTS, Draw
 from safecast.frameworks.jax.hunt.mutations import mutant
 from safecast.frameworks.jax.hunt.tracing import Feed, Tracer, trace
+from safecast.frameworks.jax.run.program import BlockCase, Value, constraint
+from safecast.frameworks.jax.run.sharding import Split
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_platforms", "cpu")

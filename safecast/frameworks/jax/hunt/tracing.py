@@ -13,9 +13,9 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from safecast.frameworks.jax.diagnose.literals import Array
-from safecast.frameworks.jax.diagnose.program import Block, BlockCase, Value, case_of
-from safecast.frameworks.jax.diagnose.reader import read
+from safecast.frameworks.jax.run.literals import Array
+from safecast.frameworks.jax.run.program import Block, BlockCase, Value, case_of
+from safecast.frameworks.jax.run.reader import read
 
 Tracer = Any
 Feed = Callable[[Array], Tracer]

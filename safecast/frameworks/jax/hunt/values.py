@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
-from safecast.frameworks.jax.diagnose.literals import Array, numpy_dtype, repeated_to
 from safecast.frameworks.jax.ir.dtypes import bits, integer_range, is_complex, is_integer
+from safecast.frameworks.jax.run.literals import Array, numpy_dtype, repeated_to
 
 STYLES = ("small", "small", "wide", "special", "special")
 """Small whole numbers keep floats exact, so that the judge's bounds are tight."""

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.ir.dtypes import bits, is_complex, type_of
-from safecast.guard.source import user_line
+from safecast.guard.user_line import user_line
 
 CURED_BY = "safecast.cured_by"
 """On an op that remedies made or handled: their rules' ids. Those rules leave it alone."""

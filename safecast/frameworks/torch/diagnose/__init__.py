@@ -1,5 +1,1 @@
-"""`verify` and `diagnose` for PyTorch. Importing this does not import torch."""
-
-from safecast.frameworks.torch.diagnose.backend import TorchBackend
-
-BACKEND = TorchBackend
+"""PyTorch's backend for `verify` and `diagnose`. Importing `backend` does not import torch."""

@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import pickle
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from safecast.diagnose.backend import Backend
-from safecast.diagnose.model import (
-    Assessment,
-    Description,
-    Draft,
-    Failure,
-    Finding,
-    Inconclusive,
-    OpSummary,
-    Suspect,
-    Tracker,
-)
-from safecast.frameworks import all_frameworks
-from safecast.frameworks.torch.diagnose import drafts, shrink_inputs, shrink_steps, switches
-from safecast.frameworks.torch.diagnose.bench import RaisesUncompiled, Workshop
-from safecast.frameworks.torch.diagnose.program import (
+from safecast._errors import Inconclusive
+from safecast.adapter import adapters
+from safecast.diagnose.backend import Backend, Cause, Description, Draft, OpSummary, Tracker
+from safecast.diagnose.recorder import Recorder
+from safecast.diagnose.recording import RecordedProgram
+from safecast.diagnose.shrink import Pass
+from safecast.frameworks.torch.diagnose import causes, drafts, shrink_inputs, shrink_steps
+from safecast.frameworks.torch.diagnose.reproducer import Reproducer
+from safecast.frameworks.torch.run.program import (
     ATTENTION,
     Program,
     TorchCase,
@@ -32,13 +26,10 @@ from safecast.frameworks.torch.diagnose.program import (
     operands_of,
     with_program,
 )
-from safecast.frameworks.torch.diagnose.reproducer import Exhibit
+from safecast.frameworks.torch.run.worker import RaisesUncompiled, Worker
+from safecast.judge import Assessment, Verdict
 from safecast.sandbox import CallFailed, Raised
 from safecast.table import Rule
-
-if TYPE_CHECKING:
-    from safecast.diagnose.recorder import Recorder
-    from safecast.diagnose.recording import Compiled
 
 _LONGEST_LITERAL = 2**16
 _TOLERANCES = (None, 1e-4, 1e-12)
@@ -50,18 +41,10 @@ class TorchBackend(Backend[Program]):
     tracker = Tracker(
         "https://github.com/pytorch/pytorch/issues", "🐛 Describe the bug", "Versions"
     )
-    shrink_passes = (shrink_steps.shrink_steps,)
-    data_passes = (
-        shrink_inputs.make_up_values,
-        shrink_inputs.simplify,
-        shrink_inputs.shorten_axes,
-        shrink_steps.shrink_steps,
-        shrink_inputs.make_up_values,
-    )
 
     @property
-    def workshop(self) -> Workshop:
-        return Workshop(self)
+    def worker(self) -> Worker:
+        return Worker(self.session, self.settings)
 
     @staticmethod
     def record(recorder: Recorder) -> None:
@@ -69,10 +52,10 @@ class TorchBackend(Backend[Program]):
 
         attach(recorder)
 
-    def load(self, compiled: Compiled) -> Program:
-        if not compiled.content:
+    def load(self, recorded: RecordedProgram) -> Program:
+        if not recorded.content:
             raise Inconclusive("its graph could not be written down")
-        program: Program = pickle.loads(compiled.content)
+        program: Program = pickle.loads(recorded.content)
         return program
 
     def case(self, program: Program, inputs: Sequence[Any] | None) -> TorchCase:
@@ -85,29 +68,36 @@ class TorchBackend(Backend[Program]):
     def work(self, program: Program) -> float:
         return sum(math.prod(step.shape) for step in program.steps)
 
-    def test(self, case: TorchCase) -> Failure | None:
-        return self.workshop.test(case)
+    def test(self, case: TorchCase) -> Verdict:
+        return self.worker.test(case)
 
-    def replay(self, case: TorchCase) -> Finding | None:
-        with contextlib.suppress(RaisesUncompiled):
+    def replay(self, case: TorchCase) -> Assessment:
+        try:
             return super().replay(case)
-        return None
+        except RaisesUncompiled as reason:
+            return Assessment(Verdict("unchecked", str(reason)), case)
 
     def assess(self, case: TorchCase, outputs: list[Any] | None) -> Assessment:
-        work = self.work(case.program)
+        work, seen_in = self.work(case.program), "replay"
         try:
-            if failure := self.test(case):
-                return Assessment(Finding(self, case, failure), work, work)
-            if outputs and (failure := self.workshop.ask("runner:test_outputs", case, outputs[0])):
-                return Assessment(Finding(self, case, failure, seen_in="run"), work, work)
+            if not (verdict := self.test(case)).is_wrong and outputs:
+                verdict, seen_in = self.worker.call("test_outputs", case, outputs[0]), "run"
         except Inconclusive as reason:
-            return Assessment(None, work, 0, [str(reason)])
-        return Assessment(None, work, work)
+            return Assessment(Verdict("unchecked"), case, seen_in, work, 0, [str(reason)])
+        return Assessment(verdict, case, seen_in, work, work)
+
+    def op_passes(self) -> Sequence[Pass]:
+        return [functools.partial(shrink_steps.shrink_steps, self.worker)]
+
+    def data_passes(self) -> Sequence[Pass]:
+        made_up = functools.partial(shrink_inputs.make_up_values, self.worker)
+        shorter = functools.partial(shrink_inputs.shorten_axes, self.worker)
+        return made_up, shrink_inputs.simplify, shorter, *self.op_passes(), made_up
 
     def cure_changes_result(self, case: TorchCase, rule_id: str) -> bool | None:
-        cured = self.workshop.ask("runner:bits", case)
+        cured = self.worker.call("bits", case)
         try:
-            return bool(cured != Workshop(self.without(rule_id)).ask("runner:bits", case))
+            return bool(cured != self.without(rule_id).worker.call("bits", case))
         except Inconclusive:
             return True
 
@@ -121,35 +111,35 @@ class TorchBackend(Backend[Program]):
 
     def matching(self, case: TorchCase, rules: Sequence[Rule]) -> list[str]:
         try:
-            return list(self.workshop.ask("patterns:matching", case, rules, guarded=False))
+            return list(self.worker.call("diagnose.patterns:matching", case, rules, guarded=False))
         except Inconclusive:
             return [rule.id for rule in rules]
 
     def drafts(self, case: TorchCase) -> Iterator[Sequence[Draft]]:
-        exhibit, shows = self._exhibit(case)
+        reproducer, shows = self._reproducer(case)
         if shows:
-            seen = self.workshop.ask("patterns:ladders", case, guarded=False)
-            yield from drafts.ladders(seen, exhibit.probe(), case.program.is_compiled)
+            seen = self.worker.call("diagnose.patterns:candidates", case, guarded=False)
+            yield from drafts.drafts(seen, reproducer.probe(), case.program.is_compiled)
 
-    def _exhibit(self, case: TorchCase) -> tuple[Exhibit, bool]:
-        """And whether its probe shows the fault."""
+    def _reproducer(self, case: TorchCase) -> tuple[Reproducer, bool]:
+        """The case in words, and whether the probe made of them shows the fault."""
         if any(len(x.memory.data) > _LONGEST_LITERAL for x in operands_of(case).values()):
             lines = input_lines(case, lambda m: f"torch.zeros({m.length})  # too large to print\n")
-            return Exhibit(case, tuple(line.partition("\n")[0] for line in lines)), False
-        plain = Exhibit(case, tuple(self.workshop.ask("tensors:inputs_in_words", case)))
-        for exhibit in self._comparisons(plain):
+            return Reproducer(case, tuple(line.partition("\n")[0] for line in lines)), False
+        plain = Reproducer(case, tuple(self.worker.call("run.tensors:inputs_in_words", case)))
+        for reproducer in self._comparisons(plain):
             try:
-                if self.workshop.run("runner:run_probe", exhibit.probe()):
-                    return exhibit, True
+                if self.worker.call("guard.probe:run_probe", reproducer.probe()):
+                    return reproducer, True
             except Raised:
                 break
             except CallFailed:
-                return exhibit, True
+                return reproducer, True
         return plain, False
 
-    def _comparisons(self, plain: Exhibit) -> Iterator[Exhibit]:
+    def _comparisons(self, plain: Reproducer) -> Iterator[Reproducer]:
         if plain.case.program.is_compiled:
-            if self.workshop.ask("runner:is_random", plain.case):  # so that both draw alike
+            if self.worker.call("is_random", plain.case):  # so that both draw alike
                 options = (*plain.case.program.options, ("fallback_random", True))
                 yield replace(plain, case=with_program(plain.case, options=options))
             yield from (replace(plain, tolerance=tolerance) for tolerance in _TOLERANCES)
@@ -159,32 +149,29 @@ class TorchBackend(Backend[Program]):
         if case.program.steps[-1].op == ATTENTION:
             case = with_program(case, results=(f"{case.program.results[0]}[0]",))
         with contextlib.suppress(Inconclusive):
-            yield replace(plain, case=case, expected=self.workshop.ask("runner:expected", case))
+            yield replace(plain, case=case, expected=self.worker.call("expected", case))
 
-    def describe(self, case: TorchCase, failure: Failure, symptom: str) -> Description:
-        exhibit, program = self._exhibit(case)[0], case.program
-        is_random = self.workshop.ask("runner:is_random", case)
+    def describe(self, case: TorchCase, failure: Verdict, symptom: str) -> Description:
+        reproducer, program = self._reproducer(case)[0], case.program
+        is_random = self.worker.call("is_random", case)
         operands = operands_of(case).items()
         types = [f"# {name}: {x.memory.dtype}{list(x.shape)}" for name, x in operands]
         return Description(
-            listing="\n".join([*exhibit.inputs, *program.body]),
-            reproducer=exhibit.script(failure, symptom, is_random),
-            environment={"torch": all_frameworks()["torch"].installed_version()},
+            listing="\n".join([*reproducer.inputs, *program.body]),
+            reproducer=reproducer.script(failure, symptom, is_random),
+            environment={"torch": adapters()["torch"].installed_version()},
             types="\n".join([*types, *program.body]),
             is_private=shrink_inputs.holds_users_data(case),
         )
 
-    def suspects(self, case: TorchCase, failure: Failure) -> Iterator[Suspect]:
-        return switches.suspects(self.workshop, case)
+    def causes(self, case: TorchCase) -> Iterator[Cause]:
+        return causes.causes(self.worker, case)
 
     def fires_on_healthy(self, rule: Rule) -> Mapping[str, bool]:
-        try:
-            return dict(self.workshop.run("corpus:fires_on_healthy", rule, guarded=False))
-        except CallFailed as failure:
-            raise Inconclusive(str(failure)) from None
+        return dict(self.worker.call("diagnose.corpus:fires_on_healthy", rule, guarded=False))
 
     def seconds(self, case: TorchCase) -> float | None:
-        return float(self.workshop.ask("runner:seconds", case))
+        return float(self.worker.call("seconds", case))
 
     def requirements(self, release: str) -> Sequence[str]:
         return [f"torch=={release}", "numpy", "setuptools"]

@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.diagnose import patterns, runner
-from safecast.frameworks.torch.diagnose.program import Program
-from safecast.frameworks.torch.stages import stage_of
-from safecast.frameworks.torch.watching import graphs_seen
+from safecast.frameworks.torch.diagnose import patterns
+from safecast.frameworks.torch.guard.graph_capture import graphs_seen
+from safecast.frameworks.torch.guard.stages import stage_of
+from safecast.frameworks.torch.run import compiler
+from safecast.frameworks.torch.run.program import Program
 from safecast.table import Rule
 from safecast.table.graph import GraphView
 
@@ -57,7 +58,7 @@ def _graphs(name: str, is_eager: bool) -> list[GraphView]:
         with contextlib.suppress(Exception):
             torch.compile(model)(batch)
 
-    with runner.surroundings(Program((), (), ())):
+    with compiler.surroundings(Program((), (), ())):
         importlib.import_module(private.WRITE_CODE.partition(":")[0])
         undo = private.wrap(private.WRITE_CODE, _stop)
         try:

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.aten_graph import AtenGraph
-from safecast.frameworks.torch.calls import Call, named_arguments, op_name
-from safecast.frameworks.torch.diagnose import runner
-from safecast.frameworks.torch.diagnose.program import TorchCase
-from safecast.frameworks.torch.self_check.observing import observe
-from safecast.frameworks.torch.source_graph import SourceGraph
-from safecast.frameworks.torch.stages import is_matched_in
+from safecast.frameworks.torch.guard.graph_capture import graphs_seen
+from safecast.frameworks.torch.guard.stages import is_matched_in
+from safecast.frameworks.torch.ir.aten_graph import AtenGraph
+from safecast.frameworks.torch.ir.calls import Call, named_arguments, op_name
+from safecast.frameworks.torch.ir.source_graph import SourceGraph
+from safecast.frameworks.torch.run import compiler
+from safecast.frameworks.torch.run.observing import observe
+from safecast.frameworks.torch.run.program import TorchCase
 from safecast.frameworks.torch.vocabulary import ARGUMENTS, OPS, VOCABULARY
-from safecast.frameworks.torch.watching import graphs_seen
 from safecast.table import Rule
 from safecast.table.graph import UNKNOWN, GraphView
 from safecast.table.match import Matcher
@@ -70,24 +70,24 @@ def _graphs(case: TorchCase) -> list[GraphView]:
 
 
 def _watched(case: TorchCase) -> list[GraphView]:
-    with runner.surroundings(case.program):
+    with compiler.surroundings(case.program):
         if not case.program.is_compiled:
             return list(_eager_calls(case))
-        return graphs_seen(lambda: _run(runner.compiled(case), case), _eager_ops(case))
+        return graphs_seen(lambda: _run(compiler.compiled(case), case), _eager_ops(case))
 
 
 def _run(function: Any, case: TorchCase) -> None:
     with contextlib.suppress(Exception):  # what was seen before a compile error counts
-        observe(function, runner.moment_of(case), "made up")
+        observe(function, compiler.snapshot_of(case), "made up")
 
 
 def _eager_calls(case: TorchCase) -> list[Call]:
     program = case.program
     is_one_kernel = not program.is_compiled and len(program.steps) == 1
     eager = KernelCalls(program.steps[0].op if is_one_kernel else None)  # it may be fatal
-    function, moment = runner.function_of(program), runner.moment_of(case)
+    function, snapshot = compiler.function_of(program), compiler.snapshot_of(case)
     with contextlib.suppress(Exception):
-        observe(function, moment, "made up", within=eager)
+        observe(function, snapshot, "made up", within=eager)
     return eager.calls
 
 
@@ -116,15 +116,15 @@ def matching(case: TorchCase, rules: Sequence[Rule]) -> list[str]:
     return matched(_graphs(case), rules)
 
 
-def ladders(case: TorchCase) -> list[tuple[str, str, list[Pattern]]]:
+def candidates(case: TorchCase) -> list[tuple[str, str, list[Pattern]]]:
     """For each op, the last first: its stage, its name, and patterns from narrow to wide."""
     found = []
     for graph in _graphs(case):
         for op in reversed(list(graph.ops)):
             name = graph.name(op)
             if re.fullmatch(r"[a-z0-9_]+", name) and name != "getitem":
-                rungs = [*{repr(p): p for p in _patterns(graph, op)}.values()]
-                if (entry := (_stage(graph), name, rungs)) not in found:
+                patterns = [*{repr(p): p for p in _patterns(graph, op)}.values()]
+                if (entry := (_stage(graph), name, patterns)) not in found:
                     found.append(entry)
     if case.program.is_compiled:  # the ops that the tracer takes apart before any stage sees them
         found += [("eager", name, []) for name in _eager_ops(case)]

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from safecast.diagnose.recorder import Entry, Recorder
+from safecast.diagnose.recorder import ProgramHandle, Recorder
 from safecast.diagnose.recording import COMPILING
-from safecast.frameworks.torch import private
-from safecast.frameworks.torch.calls import flattened, op_name
-from safecast.frameworks.torch.diagnose import kernels, reader
-from safecast.frameworks.torch.diagnose.program import Program, Statement
-from safecast.frameworks.torch.diagnose.tensors import packed
-from safecast.frameworks.torch.self_check import around_compiles, graph
-from safecast.frameworks.torch.self_check.compiling import graph_to_check
-from safecast.frameworks.torch.self_check.moment import is_ordinary
-from safecast.frameworks.torch.self_check.variants import IS_COMPILING
-from safecast.guard.source import calling_line
+from safecast.frameworks.torch import private, tap
+from safecast.frameworks.torch.ir.calls import flattened, op_name
+from safecast.frameworks.torch.run import graph, kernels, reader
+from safecast.frameworks.torch.run.program import Program, Statement
+from safecast.frameworks.torch.run.snapshot import is_ordinary
+from safecast.frameworks.torch.run.tensors import packed
+from safecast.guard.user_line import calling_line
 
 
 @dataclass(frozen=True)
@@ -34,20 +32,25 @@ class _Parcel:
 
 
 def _save(
-    recorder: Recorder, entry: Entry, call: int, kind: str, values: Any, pack: Callable[[], Any]
+    recorder: Recorder,
+    handle: ProgramHandle,
+    call: int,
+    kind: str,
+    values: Any,
+    pack: Callable[[], Any],
 ) -> None:
     size = sum(x.nbytes for x in values if torch.is_tensor(x))
     with private.without_modes():
-        recorder.save(entry, call, kind, [_Parcel(size, pack)], lambda parcel: parcel.pack())
+        recorder.save(handle, call, kind, [_Parcel(size, pack)], lambda parcel: parcel.pack())
 
 
 @contextlib.contextmanager
 def _busy(
-    recorder: Recorder, entry: Entry, call: int, is_harmless: Callable[[Exception], bool]
+    recorder: Recorder, handle: ProgramHandle, call: int, is_harmless: Callable[[Exception], bool]
 ) -> Iterator[None]:
     """A harmless error passes without a note."""
     passing = None
-    with recorder.busy(entry, call):
+    with recorder.busy(handle, call):
         try:
             yield
         except Exception as error:
@@ -59,56 +62,41 @@ def _busy(
 
 
 def attach(recorder: Recorder) -> None:
-    def compile_recorded(original: private.Function, *given: Any, **options: Any) -> Any:
-        found = graph_to_check(original, given, options)
-        if found is None:
-            return original(*given, **options)
-        token = IS_COMPILING.set(True)
-        try:
-            return _compile(recorder, lambda: original(*given, **options), *found)
-        finally:
-            IS_COMPILING.reset(token)
-
-    around_compiles(compile_recorded)
+    tap.attach(functools.partial(_compile, recorder), recorder.skip_program)
     if hasattr(private.DispatchMode, "ignore_compile_internals"):
         KernelTap(recorder).__enter__()
     else:  # Dynamo would compile nothing under it
-        recorder.skip(Entry(), COMPILING, "eager kernels, which this torch cannot record")
+        recorder.skip_program("", "eager kernels, which this torch cannot record")
 
 
-def _compile(
-    recorder: Recorder,
-    build: private.Function,
-    module: Any,
-    inputs: Sequence[Any],
-    options: Mapping[str, Any],
-) -> Any:
+def _compile(recorder: Recorder, request: tap.CompileRequest) -> private.Function:
+    module, inputs = request.module, request.inputs
     try:
-        if obstacle := graph.obstacle(module):
-            raise NotImplementedError(obstacle)
+        if why := graph.why_unchecked(module):
+            raise NotImplementedError(why)
         if not all(is_ordinary(x) for x in inputs if torch.is_tensor(x)):
             raise NotImplementedError("its arguments are not all dense tensors and numbers")
-        text = reader.GraphReader(module, options)
+        text = reader.GraphReader(module, request.options)
     except Exception as reason:  # the user's program must go on as it would have
-        entry = recorder.program(private.compiled_name(), b"", {})
-        recorder.skip(entry, COMPILING, str(reason))
-        return build()
-    entry = recorder.program(private.compiled_name(), pickle.dumps(text.program), {})
-    _save(recorder, entry, 1, "inputs", inputs, lambda: text.case(inputs))
-    with _busy(recorder, entry, COMPILING, private.is_meant_for_dynamo):
-        compiled = build()
+        handle = recorder.program(private.compiled_name(), b"", {})
+        recorder.skip(handle, COMPILING, str(reason))
+        return request.build()
+    handle = recorder.program(private.compiled_name(), pickle.dumps(text.program), {})
+    _save(recorder, handle, 1, "inputs", inputs, lambda: text.case(inputs))
+    with _busy(recorder, handle, COMPILING, private.is_meant_for_dynamo):
+        compiled = request.build()
 
     def call(*arguments: Any) -> Any:
         if private.has_fake(arguments):
             return compiled(*arguments)
-        number = next(entry.calls)
+        number = next(handle.calls)
         if number > 1 and recorder.is_sampled(number):
-            _save(recorder, entry, number, "inputs", arguments, lambda: text.case(arguments))
-        with recorder.busy(entry, number):
+            _save(recorder, handle, number, "inputs", arguments, lambda: text.case(arguments))
+        with recorder.busy(handle, number):
             returned = compiled(*arguments)
         results = flattened([returned])
         if recorder.is_sampled(number) and all(map(is_ordinary, results)):
-            _save(recorder, entry, number, "outputs", results, lambda: _each_packed(results))
+            _save(recorder, handle, number, "outputs", results, lambda: _each_packed(results))
         return returned
 
     return call
@@ -126,7 +114,7 @@ class KernelTap(private.DispatchMode):  # type: ignore[misc]
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
-        self._entries: dict[Any, Entry] = {}
+        self._handles: dict[Any, ProgramHandle] = {}
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -139,16 +127,16 @@ class KernelTap(private.DispatchMode):  # type: ignore[misc]
         if not (tensors and kernels.computes(op) and all(map(is_ordinary, tensors))):
             return op(*args, **options)
         key = (os.getpid(), op, *map(_kind, values))
-        if key not in self._entries:
+        if key not in self._handles:
             size = max(tensors, key=torch.numel).shape
             outline = Program((), (Statement(op_name(op), "", shape=tuple(size)),), ())
-            self._entries[key] = recorder.program(op_name(op), pickle.dumps(outline), {})
-        entry = self._entries[key]
-        number = next(entry.calls)
+            self._handles[key] = recorder.program(op_name(op), pickle.dumps(outline), {})
+        handle = self._handles[key]
+        number = next(handle.calls)
         if recorder.is_sampled(number):
             call = op, args, options, calling_line()
-            _save(recorder, entry, number, "inputs", tensors, lambda: reader.call_of_kernel(*call))
-        with _busy(recorder, entry, number, lambda _: True):  # a kernel that refuses is no fault
+            _save(recorder, handle, number, "inputs", tensors, lambda: reader.call_of_kernel(*call))
+        with _busy(recorder, handle, number, lambda _: True):  # a kernel that refuses is no fault
             return op(*args, **options)
 
 

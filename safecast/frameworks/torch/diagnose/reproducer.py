@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from safecast.diagnose.model import Failure
-from safecast.frameworks.torch.diagnose.program import (
+from safecast.frameworks.torch.run.program import (
     IMPORTS,
     Program,
     TorchCase,
@@ -17,12 +16,13 @@ from safecast.frameworks.torch.diagnose.program import (
     renamed,
     values_in,
 )
+from safecast.judge import Verdict
 
 _HALF_TOLERANCES = {"bfloat16": 2**-5, "float16": 2**-8}
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class Reproducer:
     """A case with its inputs in words, and a comparison that shows its fault."""
 
     case: TorchCase
@@ -65,7 +65,7 @@ class Exhibit:
         steps = tuple(replace(step, code=renamed(step.code, wide)) for step in program.steps)
         return replace(program, steps=steps)
 
-    def script(self, failure: Failure, symptom: str, is_random: bool) -> str:
+    def script(self, failure: Verdict, symptom: str, is_random: bool) -> str:
         program = self.case.program
         functions = [program.helpers, program.function()]
         if not program.is_compiled:
@@ -79,7 +79,7 @@ class Exhibit:
         numbers = {old: f"v{n}" for n, old in enumerate(values_in(body))}
         return "\n".join([f"# {symptom}", *needed, "", renamed(body, numbers), ""])
 
-    def _run(self, failure: Failure) -> Iterator[str]:
+    def _run(self, failure: Verdict) -> Iterator[str]:
         program, leaves = self.case.program, self.differentiated
         operands = operands_of(self.case)
         yield "torch.manual_seed(0)"
@@ -93,7 +93,7 @@ class Exhibit:
         casting = f'torch.autocast("cpu", torch.{program.autocast})(function)'
         call = f"{casting if program.autocast else 'function'}({', '.join(program.params)})"
         changed = list(operands) if any(step.has_effect for step in program.steps) else []
-        if " memory with " in failure.detail:
+        if any(mismatch.aspect == "aliasing" for mismatch in failure.mismatches):
             tensors = f"[{', '.join(operands)}] + {call}"
             yield f"memory = [x.untyped_storage().data_ptr() for x in {tensors}]"
             yield "return [memory.index(x) for x in memory]"
@@ -105,7 +105,7 @@ class Exhibit:
         else:
             yield f"return {', '.join([call, *changed])}"
 
-    def _check(self, failure: Failure, is_random: bool) -> Iterator[str]:
+    def _check(self, failure: Verdict, is_random: bool) -> Iterator[str]:
         program = self.case.program
         yield f"torch.set_num_threads({program.threads})"  # some faults need exactly one
         if program.memory_budget < 1:

@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from safecast.diagnose.model import Case, Inconclusive
+from safecast._errors import Inconclusive
 from safecast.diagnose.shrink import Shrinker
-from safecast.frameworks.torch.diagnose.bench import Workshop
-from safecast.frameworks.torch.diagnose.program import (
+from safecast.frameworks.torch.diagnose.shrink_steps import without_gradients
+from safecast.frameworks.torch.run.program import (
     Operand,
     Storage,
     TorchCase,
@@ -21,7 +21,8 @@ from safecast.frameworks.torch.diagnose.program import (
     with_inputs,
     with_program,
 )
-from safecast.frameworks.torch.diagnose.shrink_steps import without_gradients
+from safecast.frameworks.torch.run.worker import Worker
+from safecast.judge import Case
 
 SMALL = "torch.randint(-4, 5, {shape})"
 DISTINCT = "torch.randperm({length}).view({shape})"
@@ -65,7 +66,7 @@ def _stored(case: TorchCase) -> list[Storage]:
     return list({x.memory: None for x in operands_of(case).values() if not x.memory.recipe})
 
 
-def make_up_values(shrinker: Shrinker) -> None:
+def make_up_values(worker: Worker, shrinker: Shrinker) -> None:
     """The code is compiled by now, so each try is quick."""
     scatters = any(_SCATTERING.fullmatch(step.op) for step in shrinker.case.program.steps)
 
@@ -76,16 +77,16 @@ def make_up_values(shrinker: Shrinker) -> None:
     everything = {m: _made_up(m, recipes(m)[0]) for m in _stored(shrinker.case)}
     shrinker.attempt(_with_memories(shrinker.case, everything))
     for memory in _stored(shrinker.case):
-        for new in _stand_ins(Workshop(shrinker.backend), memory, recipes(memory)):
+        for new in _stand_ins(worker, memory, recipes(memory)):
             if shrinker.attempt(_with_memories(shrinker.case, {memory: new})):
                 break
 
 
-def _stand_ins(workshop: Workshop, memory: Storage, recipes: Sequence[str]) -> Iterator[Storage]:
+def _stand_ins(worker: Worker, memory: Storage, recipes: Sequence[str]) -> Iterator[Storage]:
     yield from (_made_up(memory, recipe) for recipe in recipes)
     if memory.length > _LONGEST_INDEX and recipes == _recipes(memory):
         with contextlib.suppress(Exception):  # complex numbers have no order
-            yield _made_up(memory, among(workshop.run("tensors:extremes", memory)), True)
+            yield _made_up(memory, among(worker.call("run.tensors:extremes", memory)), True)
 
 
 def holds_users_data(case: TorchCase) -> bool:
@@ -129,14 +130,14 @@ def _dense(x: Operand, shape: tuple[int, ...], order: list[int] | None) -> Opera
     return replace(x, memory=memory, shape=shape, stride=dense_strides(shape, order), offset=0)
 
 
-def shorten_axes(shrinker: Shrinker) -> None:
+def shorten_axes(worker: Worker, shrinker: Shrinker) -> None:
     """All axes of one length at a time, with the numbers in the code that equal it."""
     lengths = {n for x in operands_of(shrinker.case).values() for n in x.shape}
     for length in sorted((n for n in lengths if n > _LONGEST_AXIS), reverse=True):
         for new in (4, _VECTOR + length % _VECTOR):
             with contextlib.suppress(Inconclusive):
                 case = _resized(shrinker.case, length, new)
-                program = Workshop(shrinker.backend).ask("runner:annotated", case)
+                program = worker.call("annotated", case)
                 if shrinker.attempt(Case(program, case.inputs)):
                     break
 

@@ -6,10 +6,9 @@ import contextlib
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from safecast.diagnose.model import Case, Inconclusive
+from safecast._errors import Inconclusive
 from safecast.diagnose.shrink import Shrinker
-from safecast.frameworks.torch.diagnose.bench import Workshop
-from safecast.frameworks.torch.diagnose.program import (
+from safecast.frameworks.torch.run.program import (
     Program,
     TorchCase,
     operands_of,
@@ -19,27 +18,30 @@ from safecast.frameworks.torch.diagnose.program import (
     with_inputs,
     with_program,
 )
+from safecast.frameworks.torch.run.worker import Worker
+from safecast.judge import Case
 
 _FEW = 12
 
 
-def shrink_steps(shrinker: Shrinker) -> None:
+def shrink_steps(worker: Worker, shrinker: Shrinker) -> None:
     if not shrinker.case.program.is_compiled and len(shrinker.case.program.steps) < 2:
         return
-    if "gradient" not in shrinker.finding.failure.detail:
+    first = shrinker.failure.mismatches[:1]
+    if not any(m.output.kind == "gradient" or m.aspect == "differentiability" for m in first):
         shrinker.attempt(without_gradients(shrinker.case))
     _keep_the_wrong_result(shrinker)
     with contextlib.suppress(Inconclusive):
-        _try_the_first_wrong_step(shrinker)
+        _try_the_first_wrong_step(worker, shrinker)
     size = len(shrinker.case.program.steps) // 2
     while size > 1:
-        _remove_runs(shrinker, size)
+        _remove_runs(worker, shrinker, size)
         size = min(size, len(shrinker.case.program.steps)) // 2
     before = None
     while before is not shrinker.case:
         before = shrinker.case
         shrinker.repeat(_fewer_results)
-        _remove_runs(shrinker, 1)
+        _remove_runs(worker, shrinker, 1)
         shrinker.repeat(_bypasses)
 
 
@@ -51,40 +53,40 @@ def without_gradients(case: TorchCase) -> TorchCase:
 
 
 def _keep_the_wrong_result(shrinker: Shrinker) -> None:
-    case, wrong = shrinker.case, shrinker.finding.failure.wrong
+    case, wrong = shrinker.case, shrinker.failure.wrong_results
     results = case.program.results
     if wrong and len(results) > 1 and wrong[0] < len(results):
         shrinker.attempt(pruned(with_program(case, results=(results[wrong[0]],))))
 
 
-def _try_the_first_wrong_step(shrinker: Shrinker) -> None:
+def _try_the_first_wrong_step(worker: Worker, shrinker: Shrinker) -> None:
     """Two compiles find a fault that lies in one op, and not in what is fused with it."""
     case, steps = shrinker.case, shrinker.case.program.steps
-    if not shrinker.finding.failure.wrong or len(steps) < 4:
+    if not shrinker.failure.wrong_results or len(steps) < 4:
         return
     places = [n for n, step in enumerate(steps) if step.kind == "tensor"]
     exposed = with_program(case, results=tuple(steps[n].name for n in places))
-    if (failure := shrinker.backend.test(exposed)) and failure.wrong:
-        first = places[failure.wrong[0]]
+    if wrong := worker.test(exposed).wrong_results:
+        first = places[wrong[0]]
         only = with_program(case, results=(steps[first].name,))
         others = [n for n in range(len(steps)) if n != first]
-        shrinker.attempt(_without(Workshop(shrinker.backend), only, others))
+        shrinker.attempt(_without(worker, only, others))
 
 
-def _remove_runs(shrinker: Shrinker, size: int) -> None:
+def _remove_runs(worker: Worker, shrinker: Shrinker, size: int) -> None:
     """From the end, so that the places of the earlier steps hold."""
     end = len(shrinker.case.program.steps)
     while end > 0:
         start = max(end - size, 0) if end - size >= size / 2 else 0
         if start or end < len(shrinker.case.program.steps):
             with contextlib.suppress(Inconclusive):
-                shorter = _without(Workshop(shrinker.backend), shrinker.case, range(start, end))
+                shorter = _without(worker, shrinker.case, range(start, end))
                 if shrinker.attempt(shorter):
                     _keep_the_wrong_result(shrinker)
         end = min(start, len(shrinker.case.program.steps))
 
 
-def _without(workshop: Workshop, case: TorchCase, places: Collection[int]) -> TorchCase:
+def _without(worker: Worker, case: TorchCase, places: Collection[int]) -> TorchCase:
     """What the steps gave becomes inputs, and what they read becomes results."""
     program = case.program
     needed: set[str] = set()
@@ -107,7 +109,7 @@ def _without(workshop: Workshop, case: TorchCase, places: Collection[int]) -> To
         # Together, since a view must keep its place in the memory of what it views.
         is_shared = any(step.has_effect for step in program.steps)
         wanted |= needed & inputs.keys() if is_shared else set()
-        inputs |= workshop.ask("runner:values_of", case, sorted(wanted), kept[0])
+        inputs |= worker.call("values_of", case, sorted(wanted), kept[0])
     program = replace(program, params=tuple(inputs), steps=steps, results=tuple(results))
     return pruned(Case(program, tuple(inputs.values())))
 

@@ -3,7 +3,3 @@
 A program is written in the language of probes, and each line is run uncompiled as it is drawn, so
 it is valid. All but `generator` run in a sandbox.
 """
-
-from safecast.frameworks.torch.hunt.generator import TorchGenerator as GENERATOR
-
-__all__ = ["GENERATOR"]

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from safecast.frameworks.torch import program
+from safecast.frameworks.torch.guard import probe_language
 from safecast.frameworks.torch.hunt import templates, values
-from safecast.frameworks.torch.hunt.sketch import Sketch
+from safecast.frameworks.torch.hunt.builder import ProgramBuilder
 
 # None changes the shape or the dtype.
 _FEEDS = (
@@ -26,10 +26,10 @@ _FEEDS = (
 )
 
 
-def write_varied(sketch: Sketch, probe: Mapping[str, Any], *, may_feed: bool) -> list[str]:
+def write_varied(builder: ProgramBuilder, probe: Mapping[str, Any], *, may_feed: bool) -> list[str]:
     """Gives its results. Raises if the variation is not valid."""
-    chance, inputs = sketch.chance, dict[str, Any]()
-    program.run(next(iter(probe.get("inputs") or [""])), inputs)
+    chance, inputs = builder.chance, dict[str, Any]()
+    probe_language.run(next(iter(probe.get("inputs") or [""])), inputs)
     text = "\n".join(line.strip() for line in probe["program"].splitlines())
     if chance.random() < 0.4:
         inputs = _retyped(chance, inputs)
@@ -39,20 +39,20 @@ def write_varied(sketch: Sketch, probe: Mapping[str, Any], *, may_feed: bool) ->
         inputs, text = _without_axis(chance, inputs, text)
     for name, value in inputs.items():
         if torch.is_tensor(value):
-            given = sketch.take(values.laid_out(chance, value.detach()))
+            given = builder.take(values.laid_out(chance, value.detach()))
             if may_feed and chance.random() < 0.25:
-                given = templates.apply(sketch, chance.choice(_FEEDS), given) or given
+                given = templates.apply(builder, chance.choice(_FEEDS), given) or given
         else:
-            given = sketch.take(value)
+            given = builder.take(value)
         text = re.sub(rf"(?<![\w.]){name}\b(?!=[^=])", given, text)
     *lines, last = map(ast.unparse, ast.parse(text).body)
     for line in (*lines, f"returned = {last}"):
-        sketch.write(line)
-    if torch.is_tensor(returned := sketch.live["returned"]):
+        builder.write(line)
+    if torch.is_tensor(returned := builder.live["returned"]):
         return ["returned"]
     parts = [n for n, part in enumerate(returned) if torch.is_tensor(part)]
     for n in parts:
-        sketch.write(f"returned{n} = returned[{n}]")
+        builder.write(f"returned{n} = returned[{n}]")
     return [f"returned{n}" for n in parts]
 
 

@@ -1,4 +1,4 @@
-"""Fills the holes of a template, and adds its lines to a sketch.
+"""Fills the holes of a template, and adds its lines to a builder.
 
 | hole | filled with |
 |---|---|
@@ -25,7 +25,7 @@ from typing import Any
 import torch
 
 from safecast.frameworks.torch.hunt import values
-from safecast.frameworks.torch.hunt.sketch import Sketch
+from safecast.frameworks.torch.hunt.builder import ProgramBuilder
 
 _HOLE = re.compile(r"\{([^{}]*)\}")
 _OWN_NAME = re.compile(r"\b[uvw]\b")
@@ -35,8 +35,8 @@ _FRACTIONS = ("0.0", "-0.0", "1.0", "0.5", "0.1", "-2.5", "7.0", "1e-3", "1e4")
 
 
 class Holes:
-    def __init__(self, sketch: Sketch, operand: str) -> None:
-        self._sketch, self._chance, self._x = sketch, sketch.chance, sketch.live[operand]
+    def __init__(self, builder: ProgramBuilder, operand: str) -> None:
+        self._builder, self._chance, self._x = builder, builder.chance, builder.live[operand]
         shape = list(self._x.shape) or [1]
         a, b = self._chance.sample(range(len(shape)), 2) if len(shape) > 1 else (0, 0)
         n, k = shape[a], self._chance.randint(1, shape[a])
@@ -55,7 +55,7 @@ class Holes:
         if "|" in hole:
             return chance.choice(hole.split("|"))
         if hole.startswith("new"):
-            return self._sketch.new([int(n) for n in re.findall(r"\d+", hole)], self._x.dtype)
+            return self._builder.new([int(n) for n in re.findall(r"\d+", hole)], self._x.dtype)
         if hole in ("i", "I"):
             return self._places(is_vector=hole == "i")
         if hole == "y":
@@ -75,31 +75,31 @@ class Holes:
         generator = torch.Generator().manual_seed(self._chance.getrandbits(32))
         shape, axis = ([numbers["n"]], 0) if is_vector else (numbers["S"], numbers["a"])
         order = torch.rand(shape, generator=generator).argsort(axis)
-        return self._sketch.take(order.narrow(axis, 0, numbers["k"]).contiguous())
+        return self._builder.take(order.narrow(axis, 0, numbers["k"]).contiguous())
 
     def _partner(self) -> str:
-        sketch, chance, x = self._sketch, self._chance, self._x
-        alike = [name for name in sketch.tensors if sketch.live[name].shape == x.shape]
+        builder, chance, x = self._builder, self._chance, self._x
+        alike = [name for name in builder.tensors if builder.live[name].shape == x.shape]
         if chance.random() < 0.5:
             return chance.choice(alike)
         shape = [size if chance.random() < 0.85 else 1 for size in x.shape]
         dtype = x.dtype if chance.random() < 0.85 else getattr(torch, chance.choice(values.DTYPES))
-        return sketch.new(shape[chance.choice((0, 0, 0, 1)) :], dtype)
+        return builder.new(shape[chance.choice((0, 0, 0, 1)) :], dtype)
 
 
-def apply(sketch: Sketch, template: str, operand: str) -> str | None:
+def apply(builder: ProgramBuilder, template: str, operand: str) -> str | None:
     """The name of its result, or None if it does not suit the operand."""
-    with sketch.trying():
-        result = f"t{len(sketch.lines)}"
+    with builder.trying():
+        result = f"t{len(builder.lines)}"
         text = _OWN_NAME.sub(lambda name: result + name[0], template)
-        *lines, last = Holes(sketch, operand).filled(text).split("; ")
+        *lines, last = Holes(builder, operand).filled(text).split("; ")
         for line in lines:
-            sketch.write(line)
+            builder.write(line)
         if _ASSIGNMENT.match(last):
-            sketch.write(last)
+            builder.write(last)
             return operand
-        sketch.write(f"{result} = {last}")
-        if not torch.is_tensor(sketch.live[result]):
+        builder.write(f"{result} = {last}")
+        if not torch.is_tensor(builder.live[result]):
             raise TypeError("it gives no tensor")
         return result
     return None

@@ -1,0 +1,210 @@
+"""The process's one piece of state: the installed guard."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import importlib
+import os
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from safecast._errors import SafecastError, SafecastWarning
+from safecast._status import RuleStatus, Statuses
+from safecast.adapter import adapters
+from safecast.guard import children
+from safecast.guard.activation import current_evidence, decide, load_table
+from safecast.guard.active_rules import ActiveRules, logger
+from safecast.guard.settings import Settings
+from safecast.table import Table
+
+if TYPE_CHECKING:
+    from safecast.self_check.result import CheckResult
+
+
+@dataclass
+class _Installation:
+    arguments: Mapping[str, Any]
+    settings: Settings
+    table: Table | None
+    """None when all is switched off: that switch must work even if a rule file is broken."""
+    fired: Counter[str]
+    exported: children.Exported
+    checks: CheckResult | None = None
+    """None without the self-check."""
+    is_on_demand: bool = False
+    detachers: dict[str, Callable[[], None]] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+_lock = threading.RLock()
+_verifying = threading.RLock()
+_installed: _Installation | None = None
+_program_has_chosen = False
+_watched: set[str] = set()
+
+
+def install(*, on_demand: CheckResult | None = None, **given: Any) -> None:
+    global _installed, _program_has_chosen
+    given = {name: _reusable(value) for name, value in given.items() if value is not None}
+    with _lock:
+        previous = _installed
+        arguments = {**previous.arguments, **given} if previous else given
+        environment = previous.exported.users_environment() if previous else dict(os.environ)
+        if arguments.get("disable") is True:
+            environment = {**environment, "SAFECAST_DISABLE": "1"}
+        settings = Settings.from_environment(environment).with_arguments(**arguments)
+        _program_has_chosen = True
+        if previous and previous.settings == settings and on_demand is None:
+            previous.arguments = arguments
+        else:
+            table = None if settings.disable_all else load_table(settings)
+            uninstall()
+            fired = previous.fired if previous else Counter()
+            exported = children.export(settings)
+            checks = _checks(settings, previous) if on_demand is None else on_demand
+            _installed = _Installation(
+                arguments, settings, table, fired, exported, checks, on_demand is not None
+            )
+        if settings.disable_all:
+            return
+        for name in adapters().keys() - _watched - sys.modules.keys():
+            import wrapt
+
+            wrapt.register_post_import_hook(functools.partial(_attach, name), name)
+            _watched.add(name)
+    # Outside the lock, which a thread that is importing a framework will ask for.
+    for name in adapters():
+        if sys.modules.get(name):
+            _attach(name, importlib.import_module(name))  # waits until that import has ended
+
+
+def _checks(settings: Settings, previous: _Installation | None) -> CheckResult | None:
+    # Under `safecast verify`, a healed program would hide the fault that it is looking for.
+    if not settings.verify or children.RECORDING_VARIABLE in os.environ:
+        return None
+    from safecast.self_check.result import CheckResult
+
+    return CheckResult() if previous is None or previous.checks is None else previous.checks
+
+
+def verify(call: Callable[[], Any]) -> CheckResult:
+    """Under the rules that are in force: none, if the program has not installed the guard."""
+    global _installed, _program_has_chosen
+    from safecast.self_check.result import CheckResult
+
+    found = CheckResult()
+    with _verifying:
+        before, has_chosen = _installed, _program_has_chosen
+        install(on_demand=found, ignore_table=None if before else True)
+        try:
+            found.value = call()
+        finally:
+            uninstall()
+            if before:
+                _installed = replace(before, exported=children.export(before.settings))
+                _installed.detachers, _installed.failures = {}, {}
+                install()
+            _program_has_chosen = has_chosen
+    return found
+
+
+def install_unless_chosen() -> None:
+    """For the start-up hook, which must not overrule the program's own install or uninstall."""
+    if not _program_has_chosen:
+        install()
+    if os.environ.get(children.SUMMARY_VARIABLE) == str(os.getpid()):
+        atexit.register(_print_summary, os.getpid())
+
+
+def _print_summary(process: int) -> None:
+    if process == os.getpid() and _installed and _installed.table and sys.stderr:
+        print(f"safecast: fired: {status().firings()}", file=sys.stderr)
+        if _installed.checks is not None:
+            print(f"safecast: self-check: {_installed.checks!r}", file=sys.stderr)
+
+
+def is_installed() -> bool:
+    return _installed is not None
+
+
+def firings() -> Counter[str]:
+    """How often each rule has fired, at less cost than `status`."""
+    installed = _installed
+    return Counter(installed.fired if installed else ())
+
+
+def uninstall() -> None:
+    global _installed, _program_has_chosen
+    with _lock:
+        _program_has_chosen = True
+        leaving, _installed = _installed, None
+        if leaving:
+            leaving.exported.restore()
+            for detach in reversed(leaving.detachers.values()):
+                detach()
+
+
+def status() -> Statuses:
+    installed = _installed
+    settings = installed.settings if installed else Settings.from_environment(os.environ)
+    table = installed.table if installed and installed.table else load_table(settings)
+    evidence = current_evidence(table)
+    statuses = Statuses()
+    statuses.self_check = installed.checks if installed else None
+    for rule in table.rules.values():
+        state, reason, _ = decide(rule, evidence.get(rule.framework), settings)
+        failure = installed.failures.get(rule.framework) if installed else "install() has not run"
+        if state == "active" and failure:
+            state, reason = "unguarded", failure
+        fired = installed.fired[rule.id] if installed else 0
+        statuses.append(RuleStatus(rule.id, state, reason, rule.evidence, fired))
+    return statuses
+
+
+def _attach(name: str, module: ModuleType) -> None:
+    with _lock:
+        installed = _installed
+        if not (installed and installed.table):
+            return
+        if name in installed.detachers or name in installed.failures:
+            return
+        adapter, settings = adapters()[name], installed.settings
+        guard, what = ActiveRules(adapter, installed.table, settings, installed.fired), name
+        try:
+            installed.detachers[name] = adapter.attach(guard)
+            if installed.checks is not None:
+                what = f"{name} with the self-check"
+                from safecast.self_check.check import SelfCheck, SelfChecks
+
+                if isinstance(adapter, SelfChecks):
+                    check = SelfCheck(
+                        name, guard, settings, installed.checks, installed.is_on_demand
+                    )
+                    installed.detachers[what] = adapter.check_programs(check)
+        except (SafecastError, ImportError, AttributeError) as error:
+            # Raising here would break the import of a framework that may well be healthy.
+            message = installed.failures[what] = f"safecast is NOT guarding {what}: {error}"
+            logger.error(message)
+            if settings.mode == "raise":
+                raise SafecastError(message) from error
+            warnings.warn(message, SafecastWarning, stacklevel=1)
+
+
+def _reusable(value: Any) -> Any:
+    return list(value) if hasattr(value, "__next__") else value
+
+
+def _renew_lock() -> None:
+    global _lock, _verifying
+    _lock, _verifying = threading.RLock(), threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

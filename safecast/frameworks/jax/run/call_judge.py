@@ -1,0 +1,158 @@
+"""Decides of one call whether its results are right, by ever dearer means, and finds a cure."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import jax
+
+from safecast._errors import Inconclusive
+from safecast.frameworks.jax.run import comparison, module_edits
+from safecast.frameworks.jax.run.comparison import Arrays
+from safecast.frameworks.jax.run.executors import Executor, Executors, Snapshot
+from safecast.frameworks.jax.run.literals import Array
+from safecast.frameworks.jax.run.sandboxed_judge import SandboxedJudge
+from safecast.frameworks.jax.run.variants import BY_NAME, INTERPRETED
+from safecast.guard.settings import Settings
+from safecast.judge import RIGHT, Assessment, Verdict
+from safecast.sandbox.session import OutOfTime
+
+# Up to these, the judge costs no more than a second compile, and it sees faults that all compiles
+# share.
+_FEW_OPS, _FEW_ELEMENTS = 150, 2**18
+_MOST_SANDBOXED_CHECKS = 2
+"""Of one program, without a conviction."""
+
+
+class CallJudge(contextlib.ExitStack):
+    def __init__(
+        self,
+        settings: Settings,
+        executors: Executors,
+        current: Executor,
+        snapshot: Snapshot,
+        results: list[jax.Array],
+    ) -> None:
+        super().__init__()
+        self._settings, self._executors, self._variant = settings, executors, current.variant
+        self._snapshot, self._lowered = snapshot, executors.lowered
+        self._rounding, self._results = executors.lowered.coarsest_float, results
+        self._nudged_runs: list[list[Array]] = []
+        self._is_suspect = False
+        self.judges = (self._by_numpy, self._by_plain_run, self._by_masks, self._in_sandbox)
+        self.results: dict[str, list[jax.Array] | None] = {}
+        """Of the variant last tried, by its name. None if a callback's answer was made up."""
+        self.callback(executors.callbacks.forget)
+
+    def candidates(self) -> Iterator[str]:
+        """The variants that change the results, cheapest first; but first those that the plain run
+        backs, since a program may meet two faults."""
+        unbacked = []
+        for name in (variant.name for variant in self._executors.cures):
+            with contextlib.suppress(Exception):
+                if not self._agree(outputs := self._try(name), self._outputs):
+                    if self._agree(outputs, self._plain) or self._by_noise(outputs):
+                        yield name
+                    else:
+                        unbacked.append(name)
+        yield from unbacked
+        if self._executors.can_interpret:
+            yield INTERPRETED.name
+
+    def is_right_as(self, name: str) -> bool:
+        outputs, variant = self._try(name), BY_NAME[name]
+        inputs = self._snapshot.inputs
+        return variant is INTERPRETED or self._sandbox.is_cured(
+            self._fault, variant, inputs, outputs
+        )
+
+    def _by_numpy(self) -> Verdict | None:
+        if self._executors.callbacks.is_full:
+            return Verdict("unchecked", "its callbacks return too much to be replayed")
+        if not self._outputs:
+            return Verdict("unchecked", "it has no results")
+        is_small = len(self._lowered.ops) <= _FEW_OPS and self._lowered.elements <= _FEW_ELEMENTS
+        if is_small and self._executors.can_interpret:
+            is_right = self._executors.numpy_runner.accepts(self._snapshot.inputs, self._outputs)
+            self._is_suspect = is_right is False
+            return RIGHT if is_right else None
+        return None
+
+    def _by_plain_run(self) -> Verdict | None:
+        if self._is_suspect:
+            return None
+        return RIGHT if self._agree(self._outputs, self._plain) else self._by_noise(self._outputs)
+
+    def _by_noise(self, outputs: Arrays) -> Verdict | None:
+        """As `comparison.noise_verdict`, with no more runs than it takes."""
+        for count, size in enumerate(comparison.nudges(self._rounding), start=1):
+            if len(self._nudged_runs) < count:
+                inputs = [comparison.nudged(x, size) for x in self._snapshot.inputs]
+                self._nudged_runs.append(self._run(self._executors.reference, inputs))
+            runs = self._nudged_runs[:count]
+            if verdict := comparison.noise_verdict(outputs, self._plain, runs, self._rounding):
+                return verdict
+        return None
+
+    def _by_masks(self) -> Verdict | None:
+        lowered, executors = self._lowered, self._executors
+        if "multiply" in lowered.names and module_edits.masked_products(lowered.module):
+            variant = executors.reference.variant
+            lenient = self._run(executors.for_comparing(variant, module_edits.select_by_masks))
+            if not self._agree(lenient, self._plain) and self._agree(self._outputs, lenient):
+                return Verdict("undecided", "it relies on NaN or inf times a false mask giving 0")
+        return None
+
+    def _in_sandbox(self) -> Verdict:
+        if self._executors.sandboxed_checks >= _MOST_SANDBOXED_CHECKS:
+            return Verdict("undecided", "it keeps differing from a plain run")
+        self._executors.sandboxed_checks += 1
+        is_shared = self._agree(self._outputs, self._plain)
+        try:
+            verdict = self._fault.verdict
+            if not verdict.is_wrong:
+                raise Inconclusive("the judge finds no fault")
+            if is_shared and not self._sandbox.is_confirmed(self._variant, self._fault):
+                return Verdict("undecided", "the judge alone disputes it")
+        except (Inconclusive, OutOfTime) as doubt:
+            reason = str(doubt) or "the judge ran out of time"
+            return Verdict("undecided", f"it differs from a plain run: {reason}")
+        self._executors.sandboxed_checks -= 1
+        place = "in a step of it, " if self._fault.seen_in == "piece" else ""
+        return replace(verdict, detail=place + verdict.detail)
+
+    @functools.cached_property
+    def _outputs(self) -> list[Array]:
+        return self._snapshot.outputs(self._results)
+
+    @functools.cached_property
+    def _plain(self) -> list[Array]:
+        return self._run(self._executors.reference)
+
+    @functools.cached_property
+    def _sandbox(self) -> SandboxedJudge:
+        return self.enter_context(SandboxedJudge(self._settings, self._lowered))
+
+    @functools.cached_property
+    def _fault(self) -> Assessment:
+        return self._sandbox.assess(self._variant, self._snapshot.inputs, self._outputs)
+
+    def _agree(self, one: Arrays, other: Arrays) -> bool:
+        return comparison.agree(one, other, self._rounding)
+
+    def _run(self, executor: Executor, inputs: Arrays | None = None) -> list[Array]:
+        with self._executors.callbacks.replaying():
+            return self._snapshot.outputs(executor.repeat(self._snapshot, inputs))
+
+    def _try(self, name: str) -> list[Array]:
+        """The variant's outputs. Only the latest are kept, as they may be as large as a model."""
+        callbacks = self._executors.callbacks
+        if name not in self.results:
+            with callbacks.replaying(asks_again=True):
+                results = self._executors.get(BY_NAME[name]).repeat(self._snapshot)
+            self._latest = self._snapshot.outputs(results)
+            self.results = {name: results if callbacks.is_faithful else None}
+        return self._latest

@@ -1,0 +1,154 @@
+"""Runs a program again, in another variant, on the inputs of one call."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from safecast._errors import error_summary
+from safecast.frameworks.jax import private
+from safecast.frameworks.jax.run import module_edits, variants
+from safecast.frameworks.jax.run.callbacks import CallbackReplay
+from safecast.frameworks.jax.run.comparison import Arrays
+from safecast.frameworks.jax.run.lowered import Lowered
+from safecast.frameworks.jax.run.numpy_runner import NumpyRunner
+from safecast.frameworks.jax.run.variants import INTERPRETED, USUAL, Variant
+from safecast.self_check.check import Uncheckable
+
+_SPARE_BYTES = 2**26
+
+
+def on_host(array: Any) -> Any:
+    """A view where it can be. `np.asarray` would leave a copy of a sharded array behind in it."""
+    shards = array.addressable_shards
+    if len(shards) == 1 or array.is_fully_replicated:
+        return np.asarray(shards[0].data)
+    whole = np.empty(array.shape, array.dtype)
+    for shard in shards:
+        whole[shard.index] = shard.data
+    return whole
+
+
+class Snapshot:
+    """The inputs of a call that is about to happen, safe from its donations."""
+
+    def __init__(self, call: private.Invocation, arrays: list[Any], lowered: Lowered) -> None:
+        self.call, self._arrays, self._donated = call, arrays, lowered.donated
+        pairs = zip(arrays, self._donated, strict=True)
+        self.inputs = [on_host(x).copy() if is_donated else on_host(x) for x, is_donated in pairs]
+
+    def on_devices(self, inputs: Arrays) -> list[Any]:
+        rows = zip(inputs, self.inputs, self._arrays, self._donated, strict=True)
+        return [
+            array if x is own and not is_donated else private.placed(x, array.sharding)
+            for x, own, array, is_donated in rows
+        ]
+
+    def outputs(self, results: list[Any]) -> list[Any]:
+        return list(map(on_host, self.call.arrays(results) or ()))
+
+
+@dataclass(frozen=True, eq=False)
+class Executor:
+    variant: Variant
+    executable: Any = None
+    numpy_runner: NumpyRunner | None = None
+
+    @property
+    def is_native(self) -> bool:
+        """True if JAX can call the executable in the place of the usual one."""
+        return self.executable is not None and not self.variant.is_alone
+
+    def call(self, call: private.Invocation) -> list[Any]:
+        """As the user's own call, with its donations and effects."""
+        if self.is_native:
+            return call.run(self.executable)
+        with jax.transfer_guard("allow"):
+            return call.results_from(self._run_on_host(list(map(on_host, call.inputs()))))
+
+    def repeat(self, snapshot: Snapshot, inputs: Arrays | None = None) -> list[Any]:
+        inputs = snapshot.inputs if inputs is None else inputs
+        if self.is_native:
+            results = snapshot.call.run_on(self.executable, snapshot.on_devices(inputs))
+        else:
+            results = snapshot.call.results_from(self._run_on_host(inputs))
+        return list(jax.block_until_ready(results))
+
+    def _run_on_host(self, inputs: Arrays) -> list[Any]:
+        if self.numpy_runner:
+            return self.numpy_runner.run(inputs)
+        return private.run_alone(self.executable, inputs)
+
+
+class Executors:
+    """Builds each way to run one program when it is first needed."""
+
+    def __init__(self, request: private.CompileRequest, lowered: Lowered) -> None:
+        self.lowered, self.callbacks = lowered, CallbackReplay(request.callbacks, lowered)
+        is_replayed = request.callbacks and self.callbacks.can_replay
+        self.request = request.with_callbacks(self.callbacks.wrapped()) if is_replayed else request
+        self._built: dict[Variant, Executor] = {}
+        self.sandboxed_checks = 0
+
+    @functools.cached_property
+    def cures(self) -> list[Variant]:
+        return variants.cures(self.request, self.lowered)
+
+    @functools.cached_property
+    def why_unchecked(self) -> str:
+        """Why the program cannot be run twice, or ""."""
+        if len({device.process_index for device in self.request.devices}) > 1:
+            return "it spans processes, which must not go different ways"
+        if self.lowered.has_foreign_effects or not self.callbacks.can_replay:
+            return "it has effects that cannot be held back"
+        return "it draws from XLA's own random state" if "rng" in self.lowered.names else ""
+
+    def usual(self, module: Any) -> Executor:
+        self._built[USUAL] = Executor(USUAL, self.request(module, self.lowered.options))
+        return self._built[USUAL]
+
+    def get(self, variant: Variant) -> Executor:
+        if variant not in self._built:
+            self._built[variant] = (
+                Executor(variant, numpy_runner=self.numpy_runner)
+                if variant is INTERPRETED
+                else Executor(variant, variant.compile(self.request, self.lowered))
+            )
+        return self._built[variant]
+
+    @functools.cached_property
+    def numpy_runner(self) -> NumpyRunner:
+        return NumpyRunner(self.lowered)
+
+    @property
+    def can_interpret(self) -> bool:
+        return not self.request.callbacks and self.numpy_runner.knows_every_op
+
+    @functools.cached_property
+    def reference(self) -> Executor:
+        """The most independent variant that compiles, and takes little more memory."""
+        room = _SPARE_BYTES
+        if usual := next((r.executable for r in self._built.values() if r.executable), None):
+            own = usual.get_compiled_memory_stats()
+            taken = own.temp_size_in_bytes + own.argument_size_in_bytes + own.output_size_in_bytes
+            # Without its libraries, XLA makes float32 copies of narrower weights.
+            taken *= 2 if self.lowered.coarsest_float in ("bfloat16", "float16") else 1
+            room += own.temp_size_in_bytes + taken * len(self.request.devices)
+        problem: Exception = MemoryError("a plain run would take too much memory")
+        for variant in variants.references(self.request, self.lowered):
+            try:
+                executor = self.for_comparing(variant)
+            except Exception as error:
+                problem = error
+                continue
+            if executor.executable.get_compiled_memory_stats().temp_size_in_bytes <= room:
+                return executor
+        raise Uncheckable(f"it has no plain run ({error_summary(problem)})")
+
+    def for_comparing(self, variant: Variant, *edits: module_edits.Edit) -> Executor:
+        bounds = [module_edits.bound_loops] if "while" in self.lowered.names else []
+        return Executor(variant, variant.compile(self.request, self.lowered, *bounds, *edits))

@@ -1,0 +1,108 @@
+"""A program as JAX handed it to the compiler, and what the self-check needs to know of it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import io
+import types
+from typing import Any
+
+from jaxlib.mlir import ir, passmanager
+
+from safecast.frameworks.jax.ir.dtypes import bits, is_complex, is_float, type_of
+from safecast.frameworks.jax.ir.ops import all_ops, attribute, clone, name_of, source_line
+
+CALLBACK_TARGET = "python_cpu_callback"
+_DONATION = ("tf.aliasing_output", "jax.buffer_donor")
+
+
+def main_of(module: Any) -> Any:
+    return ir.SymbolTable(module.operation)["main"].operation
+
+
+def bytecode_of(module: Any) -> bytes:
+    file = io.BytesIO()
+    module.operation.write_bytecode(file)
+    return file.getvalue()
+
+
+class Lowered:
+    def __init__(self, module: Any, options: Any) -> None:
+        with module.context, ir.Location.unknown():
+            self.module = clone(module)  # constants are shared, not copied
+        self.options = options
+        self.name = ir.StringAttr(module.operation.attributes["sym_name"]).value
+        self.ops = all_ops(self.module)
+
+    def fingerprint(self) -> str:
+        """Of all but its lines, which an edit elsewhere in the file would move."""
+        digest = hashlib.sha256()
+        with self.module.context, ir.Location.unknown():
+            bare = clone(self.module)
+            passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(bare.operation)
+        bare.operation.write_bytecode(types.SimpleNamespace(write=digest.update))
+        level = self.options.executable_build_options.debug_options.xla_backend_optimization_level
+        return f"{digest.hexdigest()} {level} {sorted(self.options.env_option_overrides)}"
+
+    @property
+    def line(self) -> str | None:
+        """That of its last op, which is in the function that the user compiled."""
+        body = main_of(self.module).regions[0].blocks[0].operations
+        return source_line(body[len(body) - 2]) if len(body) > 1 else None
+
+    @functools.cached_property
+    def donated(self) -> list[bool]:
+        """For each tensor parameter."""
+        main = main_of(self.module)
+        arguments = list(main.regions[0].blocks[0].arguments)
+        notes = (
+            list(map(str, ir.ArrayAttr(given))) if (given := attribute(main, "arg_attrs")) else []
+        )
+        return [
+            position < len(notes) and any(word in notes[position] for word in _DONATION)
+            for position, argument in enumerate(arguments)
+            if type_of(argument).dtype
+        ]
+
+    @functools.cached_property
+    def _types(self) -> dict[Any, Any]:
+        by_type = {value.type: value for op in self.ops for value in op.results}
+        return {key: type_of(value) for key, value in by_type.items()}
+
+    @functools.cached_property
+    def elements(self) -> int:
+        """Of all that its ops take and give, with each loop's body once."""
+        values = (value for op in self.ops for value in (*op.results, *op.operands))
+        return sum((self._types.get(value.type) or type_of(value)).size for value in values)
+
+    @functools.cached_property
+    def coarsest_float(self) -> str:
+        """The format whose rounding its results may show. Narrower ones round as bfloat16 does."""
+        parts = {"complex64": "float32", "complex128": "float64"}
+        dtypes = {tensor.dtype for tensor in self._types.values()}
+        floats = {parts.get(d, d) for d in dtypes if is_float(d) or is_complex(d)}
+        if any(bits(dtype) < 16 for dtype in floats):
+            return "bfloat16"
+        return next((d for d in ("bfloat16", "float16", "float32") if d in floats), "float64")
+
+    @functools.cached_property
+    def names(self) -> set[str]:
+        return {name.partition(".")[2] for name in {op.name for op in self.ops}}
+
+    @functools.cached_property
+    def custom_calls(self) -> list[tuple[str, Any]]:
+        calls = (op for op in self.ops if name_of(op) == "custom_call")
+        return [(ir.StringAttr(op.attributes["call_target_name"]).value, op) for op in calls]
+
+    @property
+    def has_foreign_effects(self) -> bool:
+        """True if it acts on the world by other means than Python callbacks."""
+        return not self.names.isdisjoint(("infeed", "outfeed", "recv", "send")) or any(
+            has_side_effect(op) and not target.endswith(CALLBACK_TARGET)
+            for target, op in self.custom_calls
+        )
+
+
+def has_side_effect(call: Any) -> bool:
+    return str(attribute(call, "has_side_effect")) == "true"

@@ -1,0 +1,52 @@
+"""Evaluates a program with the judge, in this process. It trusts no compile."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from safecast._errors import Inconclusive
+from safecast.frameworks.jax.run import reader
+from safecast.frameworks.jax.run.comparison import Arrays, agree
+from safecast.frameworks.jax.run.judge import (
+    Evaluator,
+    TooSlow,
+    is_known,
+    rejected,
+    unconfirmed_count,
+)
+from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
+from safecast.judge import Case
+
+_QUICK_SECONDS = 0.05
+
+
+class NumpyRunner:
+    def __init__(self, lowered: Lowered) -> None:
+        self._program = reader.read(bytecode_of(lowered.module), None)
+        self._rounding = lowered.coarsest_float
+        self.knows_every_op = all(map(is_known, self._program.walk(bodies=True)))
+
+    def accepts(self, inputs: Arrays, outputs: Arrays) -> bool | None:
+        """None if a short look does not tell."""
+        try:
+            expected = self._evaluate(inputs, _QUICK_SECONDS)
+        except (Inconclusive, TooSlow):
+            return None
+        pairs = list(zip(expected, outputs, strict=True))
+        if not any(rejected(bound, got).size for bound, got in pairs):
+            return None if any(unconfirmed_count(bound, got) for bound, got in pairs) else True
+        # Faults of the last bit are not the self-check's matter.
+        values = [bound.stored(got.dtype.name) for bound, got in pairs]
+        return agree(outputs, values, self._rounding)
+
+    def run(self, inputs: Arrays) -> list[Any]:
+        """Raises Inconclusive."""
+        pairs = zip(self._evaluate(inputs, math.inf), self._program.results, strict=True)
+        return [bound.stored(result.type.dtype) for bound, result in pairs]
+
+    def _evaluate(self, inputs: Arrays, seconds: float) -> list[Any]:
+        def refuse(op: Any, _: object) -> None:
+            raise Inconclusive(f"the judge lacks {op.label}")
+
+        return Evaluator(refuse, seconds, math.inf).run(Case(self._program, tuple(inputs)))

@@ -1,0 +1,66 @@
+"""The self-check's dearest judge: that of `verify`, with the compiler in a child process."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from safecast._errors import Inconclusive
+from safecast.frameworks.jax.facts import xla_flags
+from safecast.frameworks.jax.run import cross_check, piecewise, reader
+from safecast.frameworks.jax.run.comparison import Arrays
+from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
+from safecast.frameworks.jax.run.pieces import case_of_call
+from safecast.frameworks.jax.run.program import BlockCase
+from safecast.frameworks.jax.run.variants import Variant
+from safecast.frameworks.jax.run.worker import Worker
+from safecast.guard.settings import Settings
+from safecast.judge import Assessment
+from safecast.sandbox.session import Session
+
+_SECONDS, _HANG_SECONDS = 600.0, 300.0
+
+
+class SandboxedJudge(Session):
+    """Its methods raise Inconclusive or OutOfTime."""
+
+    def __init__(self, settings: Settings, lowered: Lowered) -> None:
+        super().__init__(_SECONDS, _HANG_SECONDS)
+        self._lowered = lowered
+        # There, rules are to do what they do here, and say nothing.
+        is_curing = settings.mode != "warn"
+        self._settings = replace(settings, mode="fix", verify=False, disable_all=not is_curing)
+
+    def assess(self, variant: Variant, inputs: Arrays, outputs: Arrays) -> Assessment:
+        """Right only if it confirms the outputs, or finds each piece of the program right."""
+        judge = piecewise.PiecewiseJudge(self._worker(variant))
+        found = judge.assess(self._case(variant, inputs), list(outputs))
+        if not found.verdict.is_wrong and found.judged < found.work:
+            raise Inconclusive("; ".join(found.gaps) or "the judge has no useful bound")
+        return found
+
+    def is_confirmed(self, variant: Variant, fault: Assessment) -> bool:
+        """For a fault that every compile shares: does anything else side with the judge?"""
+        return "right" in cross_check.second_opinions(self._worker(variant), fault.case).values()
+
+    def is_cured(
+        self, fault: Assessment, variant: Variant, inputs: Arrays, outputs: Arrays
+    ) -> bool:
+        """`outputs` are the variant's."""
+        if fault.seen_in == "piece" and not variant.is_alone:
+            return self._worker(variant).passes(fault.case)
+        try:
+            return not self.assess(variant, inputs, outputs).verdict.is_wrong
+        except Inconclusive:
+            return True  # the judge had enough to convict the other outputs, and not these
+
+    def is_fatal(self, variant: Variant, inputs: Arrays | None) -> bool:
+        """True if the child dies of it. Without inputs, it makes some up."""
+        verdict = piecewise.replay(self._worker(variant), self._case(variant, inputs)).verdict
+        return verdict.is_wrong and verdict.kind != "wrong result"
+
+    def _worker(self, variant: Variant) -> Worker:
+        options = variant.options(self._lowered.options).merged().env_option_overrides
+        return Worker(self, self._settings, " ".join(xla_flags()), tuple(dict(options).items()))
+
+    def _case(self, variant: Variant, inputs: Arrays | None) -> BlockCase:
+        return case_of_call(reader.read(bytecode_of(variant.module(self._lowered)), None), inputs)

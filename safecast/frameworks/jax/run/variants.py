@@ -1,0 +1,95 @@
+"""The other ways to run a program, and how each is built."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from safecast.frameworks.jax import private
+from safecast.frameworks.jax.guard.hook import IS_RECOMPILE
+from safecast.frameworks.jax.guard.remedies.program import Options, disable_passes
+from safecast.frameworks.jax.run import module_edits
+from safecast.frameworks.jax.run.lowered import Lowered
+from safecast.frameworks.jax.run.switches import LOOP_PASSES, NO_LIBRARIES, PLAIN_PASSES, SIMPLIFIER
+
+_ACROSS_DEVICES = {"manual_computation", "all_reduce", "partition_id", "replica_id"}
+_unknown_options: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    passes_off: tuple[str, ...] = ()
+    uses_libraries: bool = True
+    is_alone: bool = False
+    """On one device, whatever the program's shardings."""
+
+    def options(self, users: Any) -> Options:
+        options = Options(users)
+        if self.passes_off:
+            disable_passes(options, self.passes_off)
+        if not self.uses_libraries:
+            options.added.update(
+                {k: v for k, v in NO_LIBRARIES.items() if k not in _unknown_options}
+            )
+        return options
+
+    def module(self, lowered: Lowered, *edits: module_edits.Edit) -> Any:
+        edits = (module_edits.unshard, *edits) if self.is_alone else edits
+        return module_edits.edited(lowered.module, *edits)
+
+    def compile(
+        self, request: private.CompileRequest, lowered: Lowered, *edits: module_edits.Edit
+    ) -> Any:
+        module, users = self.module(lowered, *edits), lowered.options
+        if self.is_alone:
+            request, users = request.on_first_device(users)
+        token = IS_RECOMPILE.set(True)
+        try:
+            while True:
+                try:
+                    return request(module, self.options(users).merged())
+                except Exception as error:  # a release that lacks a library lacks its option
+                    named = re.findall(r"No such compile option: '(\w+)'", str(error))
+                    if not set(named) & NO_LIBRARIES.keys() - _unknown_options:
+                        raise
+                    _unknown_options.update(named)
+        finally:
+            IS_RECOMPILE.reset(token)
+
+
+USUAL = Variant("")
+INTERPRETED = Variant("interpreted")
+"""By the judge, in NumPy. The last resort."""
+_COMPILED = (
+    Variant("no libraries", uses_libraries=False),
+    Variant("no loop passes", LOOP_PASSES),
+    Variant("no constant folding", ("constant_folding",)),
+    Variant("no simplifier", SIMPLIFIER),
+    Variant("plain", PLAIN_PASSES, uses_libraries=False),
+    Variant("no fusion", ("fusion",)),
+    Variant("plain, no fusion", (*PLAIN_PASSES, "fusion"), uses_libraries=False),
+    Variant("one device", is_alone=True),
+    Variant("one device, plain", PLAIN_PASSES, uses_libraries=False, is_alone=True),
+    Variant("one device, plain, no fusion", (*PLAIN_PASSES, "fusion"), False, is_alone=True),
+)
+BY_NAME: Mapping[str, Variant] = {v.name: v for v in (*_COMPILED, INTERPRETED)}
+
+
+def cures(request: private.CompileRequest, lowered: Lowered) -> list[Variant]:
+    """The compiled ones that the program allows, cheapest first."""
+    can_be_alone = (
+        len(request.devices) > 1
+        and not request.callbacks
+        and lowered.names.isdisjoint(_ACROSS_DEVICES)
+        and not any("SPMD" in target for target, _ in lowered.custom_calls)
+    )
+    return [variant for variant in _COMPILED if can_be_alone or not variant.is_alone]
+
+
+def references(request: private.CompileRequest, lowered: Lowered) -> list[Variant]:
+    """Those to check a program against, the most independent first."""
+    plain = (v for v in cures(request, lowered) if set(PLAIN_PASSES) <= set(v.passes_off))
+    return list(plain)[::-1]

@@ -1,0 +1,177 @@
+"""The self-check for JAX: how a program is compiled under it, and which way each call goes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jaxlib.mlir import ir
+
+from safecast._errors import Inconclusive, KnownFaultError, SafecastError, first_line
+from safecast.adapter import Detach
+from safecast.frameworks.jax import private, tap
+from safecast.frameworks.jax.private import Executable
+from safecast.frameworks.jax.run import module_edits
+from safecast.frameworks.jax.run.call_judge import CallJudge
+from safecast.frameworks.jax.run.callbacks import is_in_callback
+from safecast.frameworks.jax.run.comparison import is_constant
+from safecast.frameworks.jax.run.executors import Executor, Executors, Snapshot, on_host
+from safecast.frameworks.jax.run.literals import Array
+from safecast.frameworks.jax.run.lowered import Lowered
+from safecast.frameworks.jax.run.sandboxed_judge import SandboxedJudge
+from safecast.frameworks.jax.run.variants import BY_NAME, INTERPRETED, USUAL
+from safecast.judge import Verdict
+from safecast.sandbox.session import OutOfTime
+from safecast.self_check.check import SelfCheck, Uncheckable, Variants
+
+
+def check_programs(self_check: SelfCheck) -> Detach:
+    return tap.attach(functools.partial(CheckedExecutable, self_check), self_check.count_unchecked)
+
+
+class CheckedExecutable:
+    """Compiles when it is made."""
+
+    def __init__(
+        self,
+        self_check: SelfCheck,
+        request: private.CompileRequest,
+        module: ir.Module,
+        options: Any,
+    ) -> None:
+        lowered = Lowered(module, options)
+        self._self_check, self._lock = self_check, threading.RLock()
+        check = self._check = self_check.program(
+            lowered.fingerprint(), lowered.name, lowered.line, len(lowered.ops)
+        )
+        self._executors = Executors(request, lowered)
+        self._is_over = False
+        self._may_kill = bool(check.crashes_in("call"))
+        if not check.variant and check.crashes_in("compile"):
+            self._heal_if_fatal(None)
+        with check.crash_marker("compile"):
+            self._compile(module)
+            self.executable = self._current.executable
+            if not self._current.is_native:
+                self.executable = USUAL.compile(request, lowered, module_edits.hollow_out)
+
+    def for_fast_path(self) -> Executable | None:
+        return self._current.executable if self._is_over and self._current.is_native else None
+
+    def call(self, call: private.Invocation) -> list[jax.Array]:
+        if self._is_over:
+            return self._current.call(call)
+        if is_in_callback():
+            self._self_check.count_unchecked(call.name, "it was called within a callback")
+            return self._current.call(call)
+        with self._lock:
+            if self._is_over:
+                return self._current.call(call)
+            snapshot = self._snapshot_if_due(call)
+            results = self._checked(snapshot) if snapshot else self._current.call(call)
+            if self._executors.request.callbacks:  # none may be under way when a check records them
+                _wait(results)
+            if self._check.is_over:
+                self._is_over = True
+                del self._executors
+            return results
+
+    def _use(self, variant: str) -> None:
+        self._current: Executor = self._executors.get(BY_NAME[variant])
+
+    def _compile(self, module: ir.Module) -> None:
+        def compiles(name: str) -> bool:
+            with contextlib.suppress(Exception):
+                return self._executors.get(BY_NAME[name]) is not None
+            return False
+
+        if self._check.variant in BY_NAME:
+            self._use(self._check.variant)
+            return
+        try:
+            self._current = self._executors.usual(module)
+        except (SafecastError, Warning):
+            raise
+        except Exception as error:
+            # If no variant compiles, the error may be the program's own.
+            if name := next(filter(compiles, (v.name for v in self._executors.cures)), ""):
+                verdict = Verdict("error", f"it does not compile ({first_line(error)})")
+                self._check.heal(verdict, Variants([name], compiles, self._use))
+            if not self._check.variant:
+                raise
+
+    def _heal_if_fatal(self, inputs: list[Array] | None) -> None:
+        """For a program that an earlier process died in: turns to a way that a child survives."""
+        executors = self._executors
+
+        def names() -> Iterator[str]:
+            yield from (variant.name for variant in executors.cures)
+            if executors.can_interpret:
+                yield INTERPRETED.name
+
+        def survives(name: str) -> bool:
+            return name == INTERPRETED.name or not judge.is_fatal(BY_NAME[name], inputs)
+
+        with (
+            contextlib.suppress(Inconclusive, OutOfTime),
+            SandboxedJudge(self._self_check.settings, executors.lowered) as judge,
+        ):
+            if judge.is_fatal(USUAL, inputs):
+                verdict = Verdict("crash", "it kills the process")
+                self._check.heal(verdict, Variants(names(), survives, self._use))
+
+    def _snapshot_if_due(self, call: private.Invocation) -> Snapshot | None:
+        inputs, lowered = functools.cache(call.inputs), self._executors.lowered
+        # It may fail as the call itself is about to, as of a deleted input.
+        with jax.transfer_guard("allow"), self._check.or_unchecked():
+            reason = "it changes mutable arrays" if call.has_refs else self._executors.why_unchecked
+            if self._check.is_due(
+                len(lowered.donated), lambda n: not reason and is_constant(on_host(inputs()[n]))
+            ):
+                if reason:
+                    raise Uncheckable(reason)
+                return Snapshot(call, inputs(), lowered)
+        return None
+
+    def _checked(self, snapshot: Snapshot) -> list[jax.Array]:
+        check, executors = self._check, self._executors
+        if self._may_kill and self._current.variant is USUAL:
+            self._may_kill = False
+            self._heal_if_fatal(snapshot.inputs)
+        with check.crash_marker("call"), executors.callbacks.recording():
+            results = self._current.call(snapshot.call)
+            has_failed = not _wait(results)
+        if has_failed:  # the program meets the error when it uses a result
+            check.report(Verdict("unchecked", "the call failed"))
+            return results
+        before = self._current
+        with (
+            jax.transfer_guard("allow"),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            CallJudge(self._self_check.settings, executors, before, snapshot, results) as judge,
+        ):
+            check.judge(judge.judges, Variants(judge.candidates(), judge.is_right_as, self._use))
+        if self._current is before:
+            return results
+        if (healed := judge.results[self._current.variant.name]) is None:
+            raise KnownFaultError(
+                f"{check.program}, from the next call on. This call cannot be repeated, as it has "
+                "given wrong values to a callback with effects."
+            )
+        return healed
+
+
+def _wait(results: list[Any]) -> bool:
+    """False if the call has failed."""
+    try:
+        jax.block_until_ready(results)
+        if not results:
+            jax.effects_barrier()
+    except Exception:
+        return False
+    return True

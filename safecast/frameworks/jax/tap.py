@@ -1,0 +1,67 @@
+"""Shows an observer, the self-check or the recorder, each program that JAX compiles and calls."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+from jaxlib.mlir import ir
+
+from safecast.adapter import Detach
+from safecast.frameworks.jax import private
+from safecast.frameworks.jax.guard.hook import clear_caches
+from safecast.frameworks.jax.private import CompileOptions, Executable
+
+
+class Observed(Protocol):
+    """One compiled program."""
+
+    executable: Executable
+    """The one for JAX to hold."""
+
+    def call(self, call: private.Invocation) -> list[jax.Array]: ...
+
+    def for_fast_path(self) -> Executable | None:
+        """The executable that JAX may call without the observer from now on, if there is one."""
+
+
+def attach(
+    compile: Callable[[private.CompileRequest, ir.Module, CompileOptions], Observed],
+    skip: Callable[[str, str], None],
+) -> Detach:
+    """`skip` gets the name of a program whose calls cannot be observed, and the reason."""
+    # By the id of the executable, which cannot be referred to weakly. Each holds its executable.
+    programs = weakref.WeakValueDictionary[int, Observed]()
+
+    def compile_and_keep(request: private.CompileRequest, module: ir.Module, options: Any) -> Any:
+        program = compile(request, module, options)
+        programs[id(program.executable)] = program
+        # JAX may use the executable again for as long as it has the module.
+        weakref.finalize(module, id, program).atexit = False
+        return program.executable
+
+    def call(invocation: private.Invocation) -> list[jax.Array]:
+        if program := programs.get(id(invocation.executable)):
+            return program.call(invocation)
+        skip(invocation.name, "it was not compiled here for the CPU")
+        return invocation.run()
+
+    def for_fast_path(executable: Executable) -> Executable | None:
+        program = programs.get(id(executable))
+        return program.for_fast_path() if program else executable
+
+    untap = private.tap_calls(call, for_fast_path, lambda e: programs.get(id(e)))
+    hook = private.CompileHook()
+    hook.set(compile_and_keep)
+    if private.backend_has_started():
+        clear_caches()
+
+    def detach() -> None:
+        hook.clear()
+        untap()
+        if programs:
+            clear_caches()
+
+    return detach

@@ -1,0 +1,1 @@
+"""PyTorch's rules at work: the hook, the remedies and the probes."""

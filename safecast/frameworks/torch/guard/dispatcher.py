@@ -1,0 +1,133 @@
+"""Stands in front of the CPU kernels that active rules name, and of no others.
+
+Wrapping `torch.fmod` and the like would be cheaper, but it would miss methods, names bound earlier,
+TorchScript, the calls of compiled graphs, and those that autograd makes itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from safecast._errors import SafecastError
+from safecast.adapter import Guard
+from safecast.frameworks.torch import private
+from safecast.frameworks.torch.guard.convolutions import Padding
+from safecast.frameworks.torch.guard.eager import GuardedKernel, Screen, forms_of
+from safecast.frameworks.torch.guard.stages import Stages
+from safecast.frameworks.torch.private import CPU_KEY, Function
+
+Place = tuple[Any, str]
+"""An op and a dispatch key."""
+
+
+@dataclass
+class _Slot:
+    """A registered kernel. A call that passes the screen is guarded, and others go `behind`."""
+
+    behind: Function
+    guarded: tuple[Screen, Function] | None = None
+    unregister: Function | None = None
+
+
+class Dispatcher:
+    """There is one dispatcher in a process, so there is one of these."""
+
+    def __init__(self) -> None:
+        self._slots: dict[Place, _Slot] = {}
+        self._lock = threading.RLock()
+
+    def apply(self, guard: Guard, stages: Stages) -> None:
+        with self._lock:
+            try:
+                fronts = self._fronts(guard, stages)
+            except (RuntimeError, AttributeError, TypeError) as error:
+                self.remove()
+                raise SafecastError(f"torch's dispatcher refuses a kernel: {error}") from error
+            for place, slot in self._slots.items():
+                slot.guarded = fronts.get(place)
+
+    def remove(self) -> None:
+        with self._lock:
+            for slot in self._slots.values():
+                slot.guarded = None
+            # The dispatcher would free a kernel that another thread is entering.
+            while self._slots and threading.active_count() == 1:
+                if unregister := self._slots.popitem()[1].unregister:
+                    unregister()
+
+    def _fronts(self, guard: Guard, stages: Stages) -> dict[Place, tuple[Screen, Function]]:
+        fronts: dict[Place, tuple[Screen, Function]] = {}
+        for name in sorted(stages.ops("kernels")):
+            for op, pure in forms_of(name):
+                behind = self._slot(op, CPU_KEY).behind, self._slot(pure, CPU_KEY).behind
+                kernel = GuardedKernel(guard, stages, name, op, pure, *behind)
+                fronts[op, CPU_KEY] = kernel.screen, _on_cpu(kernel.run, behind[0])
+        if not stages.of("convolution"):
+            return fronts
+        padding = Padding(lambda x: any(guard.fire(r) for _, r in stages["convolution"].find(x)))
+        for op, key, layer in padding.layers():
+            slot = self._slot(op, key)
+            below = _calling(_Slot(slot.behind, fronts.get((op, key))))
+            fronts[op, key] = lambda arguments, options: True, layer(below)
+        return fronts
+
+    def _slot(self, op: Any, key: str) -> _Slot:
+        if (op, key) not in self._slots:
+            behind = private.kernel_behind(op, key)
+            if private.parameter_types(op)[:2] == [("self", "Tensor"), ("other", "Tensor")]:
+                behind = _taking_numbers(behind)
+            slot = _Slot(behind)
+            slot.unregister = private.register_kernel(op, key, _calling(slot))
+            self._slots[op, key] = slot
+        return self._slots[op, key]
+
+
+def _calling(slot: _Slot) -> Function:
+    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        if (guarded := slot.guarded) and guarded[0](arguments, options):
+            return guarded[1](keys, *arguments, **options)
+        return slot.behind(keys, *arguments, **options)
+
+    return kernel
+
+
+def _on_cpu(guarded: Function, behind: Function) -> Function:
+    """Before torch 2.9, the guard's key also gets the calls of other devices and layouts."""
+
+    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        return (guarded if private.is_for_dense_cpu(keys) else behind)(keys, *arguments, **options)
+
+    return guarded if CPU_KEY == "CPU" else kernel
+
+
+def _taking_numbers(behind: Function) -> Function:
+    """A number that torch had wrapped in a tensor arrives bare, and must be wrapped again."""
+
+    def kernel(keys: Any, first: Any, second: Any, *rest: Any, **options: Any) -> Any:
+        if not isinstance(second, torch.Tensor):
+            second = _wrapped(second, first)
+        elif not isinstance(first, torch.Tensor):
+            first = _wrapped(first, second)
+        return behind(keys, first, second, *rest, **options)
+
+    return kernel
+
+
+def _wrapped(number: Any, beside: Any) -> Any:
+    dtype = torch.result_type(beside, number)
+    return _scalar(number, dtype) if number else _scalar.__wrapped__(number, dtype)  # 0.0 == -0.0
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _scalar(number: Any, dtype: Any) -> Any:
+    """By way of a cast, which is how a kernel takes a number that does not fit."""
+    exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    return torch.tensor(number, dtype=exact, device="cpu").to(dtype)
+
+
+DISPATCHER = Dispatcher()

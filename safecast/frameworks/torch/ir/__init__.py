@@ -1,0 +1,1 @@
+"""Views of FX graphs and of eager calls, as patterns see them."""

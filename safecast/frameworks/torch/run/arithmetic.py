@@ -1,0 +1,161 @@
+"""Other ways to compute an ATen op: in float64, or with its roundings falling another way."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from safecast.frameworks.torch import private
+from safecast.frameworks.torch.ir.calls import flattened, op_name
+from safecast.frameworks.torch.run.snapshot import address, wide
+from safecast.frameworks.torch.vocabulary import MOVING, VIEWS
+
+# These move or choose values, so every way to compile them gives the same bits.
+_EXACT = {*VIEWS, *MOVING} | {
+    "abs", "adaptive_max_pool2d", "amax", "amin", "aminmax", "as_strided_scatter", "bernoulli",
+    "ceil", "clamp", "clamp_max", "clamp_min", "clone", "copysign", "cummax", "cummin",
+    "diagonal_backward", "diagonal_scatter", "eye", "fill", "floor", "fmax", "fmin", "full",
+    "full_like", "hardtanh", "hardtanh_backward", "im2col", "index_copy", "index_fill",
+    "index_select", "kthvalue", "lift_fresh", "lift_fresh_copy", "masked_fill", "masked_scatter",
+    "masked_select", "max", "max_pool2d_with_indices", "max_pool3d_with_indices", "maximum",
+    "median", "min", "minimum", "nan_to_num", "neg", "new_full", "new_ones", "new_zeros",
+    "nextafter", "ones", "ones_like", "reflection_pad1d", "reflection_pad2d", "relu",
+    "replication_pad1d", "replication_pad2d", "resize", "round", "scalar_tensor", "scatter",
+    "select_backward", "select_scatter", "set", "sgn", "sign", "slice_backward", "slice_scatter",
+    "sort", "stack", "take", "threshold", "threshold_backward", "topk", "tril", "triu", "trunc",
+    "unsafe_split", "where", "zero", "zeros", "zeros_like",
+}  # fmt: skip
+_CASTS = {"_to_copy", "copy"}
+# These are exact on numbers of few digits, in any order.
+_RING = {
+    "add", "addmm", "arange", "baddbmm", "bmm", "convolution", "cumsum", "dot", "index_add",
+    "index_put", "mm", "mul", "mv", "rsub", "scatter_add", "sub", "sum",
+}  # fmt: skip
+# These may subtract within, so their error goes with the operand and not with the result.
+_COMPOUND = re.compile(
+    r"backward|log_softmax|loss|entropy|elu$|^(softplus|mish|log_sigmoid|logit|lerp|addc|hards)"
+    r"|logsumexp|logaddexp|logcumsumexp|_norm$|_norm_legit|^upsample|^grid_sampler|^linspace"
+)
+_TABLE_LENGTH = 2**18 + 3
+_SAMPLE = 4096
+
+
+def plainly(op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    return op(*arguments, **options)
+
+
+def in_float64(op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """For a run whose inputs are widened."""
+    if op_name(op) == "bitcast":
+        raise NotImplementedError("bits have no wider form")
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return wide(value)
+        return value.to(wide(value.dtype)) if torch.is_tensor(value) else value
+
+    arguments, options = private.tree_map(widened, (arguments, options))
+    result = op(*arguments, **options)
+    return result if op.is_view else private.tree_map(widened, result)
+
+
+def is_inexact(value: Any) -> bool:
+    return bool(torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()))
+
+
+def typical(values: Any) -> float:
+    """The median size of the finite values that are not zero."""
+    flat = values.reshape(-1)
+    sizes = flat[:: len(flat) // _SAMPLE | 1].to(wide(flat.dtype)).abs()
+    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    return float(sizes.median()) if len(sizes) else 0.0
+
+
+@functools.cache
+def _table() -> Any:
+    """Between 1 and 2 in size, so that each moves a value by at least its last place."""
+    with torch.inference_mode(False):
+        generator = torch.Generator().manual_seed(0)
+        draws = torch.rand(_TABLE_LENGTH, generator=generator, dtype=torch.float32, device="cpu")
+        return (2 * draws - 1) + (2 * draws - 1).sign()
+
+
+class Jitter:
+    """Moves each rounded value by a few last places. Two of opposite `strength` mirror each other,
+    so a value that lies at a threshold crosses it in one of them."""
+
+    def __init__(self, seed: int, strength: float) -> None:
+        self._strength = strength
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __call__(self, op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        name = op_name(op).removesuffix("_")
+        if "empty" in name:
+            return self._garbage(op(*arguments, **options))
+        if name in _EXACT or op.is_view or torch.Tag.inplace_view in op.tags:
+            return op(*arguments, **options)
+        floats = [x for x in flattened(arguments) if _can_move(x)]
+        if name in _CASTS:
+            result = op(*arguments, **options)
+            source = arguments[name == "copy"]
+            if _can_move(result) and _can_move(source) and result.itemsize < source.itemsize:
+                self._move(result, unless=result == source)
+            return result
+        is_mutable, is_ring = private.schema(op).is_mutable, name in _RING
+        is_pointwise = torch.Tag.pointwise in op.tags or name.startswith("_foreach")
+        if floats and not (is_pointwise or is_mutable or name.startswith("arg")):
+            # Stands for the roundings within a sum, which count where its terms cancel.
+            operand = min(floats, key=lambda x: (-x.dim(), x.numel()))
+            moved = self._move(operand.clone(), unless=_is_short(operand) if is_ring else None)
+            arguments = [moved if x is operand else x for x in arguments]
+        result = op(*arguments, **options)
+        given = set() if is_mutable else set(map(address, floats))
+        for value in flattened([arguments[0] if result is None and is_mutable else result]):
+            if _can_move(value) and address(value) not in given:
+                terms = floats[0].numel() / value.numel() if floats and not is_pointwise else 1
+                growth = max(math.sqrt(terms) / 8, 1) if value.itemsize > 2 else 1
+                self._move(value, growth, unless=_is_short(value) if is_ring else None)
+                if floats and _COMPOUND.search(name) and floats[0].shape == value.shape:
+                    sizes = floats[0].abs().nan_to_num(0, 0, 0)
+                    value.add_(self._steps(value).mul_(sizes).to(value.dtype))
+        return result
+
+    def _move(self, value: Any, growth: float = 1, unless: Any = None) -> Any:
+        steps = self._steps(value).mul_(growth)
+        if unless is not None:
+            steps.masked_fill_(unless, 0)
+        return value.mul_(steps.add_(1))
+
+    def _steps(self, value: Any) -> Any:
+        """Relative errors. Half types have so few digits that theirs must stay small."""
+        size = abs(self._strength)
+        size = 2 * size if value.itemsize > 2 else size ** (1 / 3) / 2
+        unit = math.copysign(size, self._strength) * torch.finfo(value.dtype).eps
+        start = int(torch.randint(_TABLE_LENGTH, (), generator=self._generator, device="cpu"))
+        count, table = value.numel(), _table()
+        if start + count > _TABLE_LENGTH:
+            table = table.repeat((start + count) // _TABLE_LENGTH + 1)
+        dtype = torch.promote_types(value.dtype.to_real(), torch.float32)
+        return table[start : start + count].view(value.shape).to(dtype) * unit
+
+    def _garbage(self, tensor: Any) -> Any:
+        """Memory that was never written may hold anything."""
+        return tensor.fill_(math.nan if is_inexact(tensor) else self._strength > 0)
+
+
+def _can_move(value: Any) -> bool:
+    is_dense = is_inexact(value) and value.layout == torch.strided
+    return bool(is_dense and value.numel() and value.itemsize > 1)
+
+
+def _is_short(value: Any) -> Any:
+    """Where the last digits are unused, so that nothing was rounded away."""
+    if value.is_complex():
+        return None
+    unused = 0xFF if value.itemsize > 2 else 0x7
+    return value.view(getattr(torch, f"int{8 * value.itemsize}")) & unused == 0

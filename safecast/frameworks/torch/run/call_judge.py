@@ -1,0 +1,178 @@
+"""Decides whether a compiled run is right.
+
+The same graph run op by op is the witness. Where the two differ, further runs with jittered
+roundings show how much of that rounding can explain, and a run in float64 shows who is right.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from safecast._errors import SafecastError, SafecastWarning, error_summary
+from safecast.frameworks.torch.ir.calls import dtype_name
+from safecast.frameworks.torch.run.arithmetic import Jitter, in_float64, is_inexact
+from safecast.frameworks.torch.run.comparison import Difference
+from safecast.frameworks.torch.run.observing import Cotangents, Observation, observe
+from safecast.frameworks.torch.run.reference import Arithmetic, UncompiledRun
+from safecast.frameworks.torch.run.snapshot import Snapshot, same_bits
+from safecast.judge import RIGHT, Aspect, Mismatch, OutputKey, Verdict
+
+_STRENGTHS = (1, 1, 8, 8, 8)
+"""Of each pair of jittered runs. A healthy result seldom needs more than the first."""
+_HALF_ROUNDING = 2**-7
+"""Inductor skips roundings to half types, which jitter alone does not always explain."""
+
+
+class CallJudge:
+    """Of one call. Raises what the uncompiled graph raises."""
+
+    def __init__(
+        self,
+        module: Any,
+        snapshot: Snapshot,
+        cotangents: Cotangents = None,
+        *,
+        draws_as_inductor: bool = True,
+    ) -> None:
+        self.module, self.snapshot, self.cotangents = module, snapshot, cotangents
+        self._draws_as_inductor = draws_as_inductor
+        run = UncompiledRun(module, snapshot, draws_as_inductor)
+        self.plain = run.observe(cotangents)
+        self.is_random, self._may_be_copied = run.has_drawn, run.may_be_copied
+        self.error: Exception | None = None
+        """What the compiler raised, after a verdict of "error"."""
+
+    def try_out(self, function: Callable[..., Any]) -> Verdict:
+        """Runs it on copies of the arguments, and leaves no trace."""
+        try:
+            with self.snapshot.same_draws() if self.is_random else contextlib.nullcontext():
+                seen = observe(function, self.snapshot, self.cotangents)
+        except Exception as error:
+            if not is_compilers(error):
+                raise
+            self.error = error
+            return Verdict("error", f"it raises {error_summary(error)}")
+        if self.is_random and not torch.equal(seen.random_state, self.plain.random_state):
+            return Verdict("undecided", "its random draws cannot be repeated without the compiler")
+        return self._compare_structure(seen) or self.compare(seen.values)
+
+    def rests_on_draws(self, verdict: Verdict) -> bool:
+        """True if the verdict holds only if both runs drew the same random numbers."""
+        return self.is_random and any(m.aspect in ("value", "type") for m in verdict.mismatches)
+
+    def _compare_structure(self, seen: Observation) -> Verdict | None:
+        plain = self.plain
+        for key in sorted(plain.values.keys() ^ seen.values.keys()):
+            return _wrong(key, "presence", "is None in only one of the two")
+        for one, other in sorted(seen.overlaps - plain.overlaps):
+            return _wrong(other, "aliasing", f"shares memory with {one}, and should not")
+        for one, other in sorted(plain.overlaps - seen.overlaps):
+            # Whether a reshape copies an intermediate value turns on its layout, which is free.
+            if one.kind == "input" and one not in self._may_be_copied:
+                return _wrong(other, "aliasing", f"should share memory with {one}")
+        for key in sorted(plain.differentiable - seen.differentiable):
+            return _wrong(key, "differentiability", "has lost its gradient")
+        return None
+
+    def compare(self, values: Mapping[OutputKey, Any]) -> Verdict:
+        differences, misfit = {}, None
+        for key, got in values.items():
+            plain = self.plain.values[key]
+            if got.is_set_to(plain) or same_bits(got, plain):
+                continue
+            if _type(got) != _type(plain):
+                misfit = misfit or _wrong(
+                    key, "type", f"is {_type(got)} where {_type(plain)} is right"
+                )
+            elif difference := Difference(got, plain):
+                differences[key] = difference
+        if misfit:
+            return misfit if self._keeps_its_type(misfit.mismatches[0].output) else _UNSTABLE
+        return self._settle(differences) if differences else RIGHT
+
+    def _settle(self, differences: Mapping[OutputKey, Difference]) -> Verdict:
+        left, is_stable = dict(differences), True
+        for jitter in _jitters():
+            if not left:
+                break
+            if (jittered := self._rerun(jitter, left)) is None:
+                is_stable = False
+                continue
+            for key in left:
+                left[key].allow_for(jittered.pop(key))
+            left = {key: difference for key, difference in left.items() if difference}
+        if left and not is_stable:
+            return _UNSTABLE
+        exact = (self._rerun(in_float64, left) if left else None) or {}
+        mismatches: list[Mismatch] = []
+        for key, difference in left.items():
+            if key in exact:
+                difference.allow_for_exact(exact[key])
+            elif difference.is_within(_HALF_ROUNDING):
+                if mismatches:
+                    continue
+                return Verdict("undecided", f"{key} differs a little, and has no float64 form")
+            mismatches += filter(None, [difference.mismatch(key, exact.get(key))])
+        for key, _, _, *numbers in mismatches:
+            got, want = (str(x) if isinstance(x, int) else f"{x:.7g}" for x in numbers)
+            return Verdict("wrong result", f"{key} has {got} where {want} is right", (*mismatches,))
+        if any(left.values()):
+            return Verdict("undecided", "compiled, uncompiled and float64 results all differ")
+        if blurred := [
+            s for s in differences if s not in exact and self._is_blurred(s, differences[s])
+        ]:
+            return Verdict("undecided", f"rounding alone changes {blurred[0]} beyond recognition")
+        return RIGHT
+
+    def _is_blurred(self, key: OutputKey, difference: Difference) -> bool:
+        (error, size), share = difference.sizes(), difference.tolerance.blurred
+        if error > share * size and key.kind != "result":
+            # A gradient or statistic that is zero but for rounding is small beside the others.
+            others = (x for s, x in self.plain.values.items() if s.kind == key.kind)
+            norms = (float(torch.linalg.vector_norm(x)) for x in others if is_inexact(x))
+            size = max(size, max(norms, default=0) / 10)
+        return difference.is_partial or error > share * size
+
+    def _keeps_its_type(self, key: OutputKey) -> bool:
+        """The length of a selection may turn on a rounding."""
+        return all(self._rerun(jitter, [key]) for jitter in _jitters())
+
+    def _rerun(
+        self, compute: Arithmetic, only: Collection[OutputKey]
+    ) -> dict[OutputKey, Any] | None:
+        run = UncompiledRun(self.module, self.snapshot, self._draws_as_inductor, compute)
+        try:
+            values = run.observe(self.cotangents, only).values
+        except Exception as error:
+            if not is_compilers(error):
+                raise
+            return None
+        fits = all(s in values and values[s].shape == self.plain.values[s].shape for s in only)
+        return values if fits else None
+
+
+_UNSTABLE = Verdict("undecided", "other roundings give it other shapes, or make it raise")
+
+
+def _jitters() -> list[Jitter]:
+    return [Jitter(n, sign * size) for n, size in enumerate(_STRENGTHS) for sign in (1, -1)]
+
+
+def _wrong(key: OutputKey, aspect: Aspect, words: str) -> Verdict:
+    return Verdict("wrong result", f"{key} {words}", (Mismatch(key, aspect),))
+
+
+def _type(tensor: Any) -> str:
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+
+def is_compilers(error: BaseException) -> bool:
+    """False for an error that says nothing of the program, such as the guard's or the host's."""
+    cause = getattr(error, "inner_exception", error)
+    if isinstance(cause, (SafecastError, SafecastWarning, Warning, MemoryError, OSError)):
+        return False
+    return type(cause).__name__ != "InvalidCxxCompiler" and "allocate memory" not in str(cause)

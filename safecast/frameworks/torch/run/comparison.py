@@ -1,0 +1,128 @@
+"""The elements in which two tensors differ by more than rounding has so far explained."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from safecast.frameworks.torch.run.arithmetic import is_inexact, typical
+from safecast.frameworks.torch.run.snapshot import wide
+from safecast.judge import Mismatch, OutputKey
+from safecast.judge.tolerance import TOLERANCES
+
+_CHUNK = 2**18
+_MOST_ELEMENTS = 2**21
+
+
+def _chunks(*tensors: Any) -> Iterator[list[Any]]:
+    """Flat and widened, a little at a time, since a tensor may fill much of the memory."""
+    flat = [x.reshape(-1) for x in tensors]
+    for start in range(0, len(flat[0]), _CHUNK):
+        yield [x[start : start + _CHUNK].to(wide(x.dtype)) for x in flat]
+
+
+def _distance(one: Any, other: Any) -> Any:
+    """Infinite if only one is finite, or between whole numbers that differ."""
+    if not is_inexact(one):
+        return torch.where(one == other, 0.0, math.inf).double()
+    distance = (one - other).abs().nan_to_num_(math.inf, math.inf)
+    return distance.masked_fill_((one == other) | (one.isnan() & other.isnan()), 0)
+
+
+class Difference:
+    """Of one tensor. It starts with all elements, and each jittered run clears some."""
+
+    def __init__(self, got: Any, plain: Any) -> None:
+        self._got, self._plain = got, plain
+        self._unit = self._floor = 0.0
+        self.tolerance = tolerance = TOLERANCES[plain.device.type]["jittered roundings"]
+        self._margin = tolerance.margin if plain.itemsize > 2 else tolerance.narrow_margin
+        if is_inexact(plain):
+            limits = torch.finfo(plain.dtype)
+            self._unit = tolerance.share(limits.eps, itemsize=plain.itemsize)
+            self._floor = self._unit * typical(plain) + limits.tiny
+        self._places: Any = None
+        self._slack: Any = None
+        self.is_partial = False
+        """More elements differ than are followed."""
+
+    def __bool__(self) -> bool:
+        if self._places is not None:
+            return len(self._places) > 0
+        return any(
+            (_distance(got, plain) > self._least_slack(plain)).any()
+            for got, plain in _chunks(self._got, self._plain)
+        )
+
+    def allow_for(self, jittered: Any) -> None:
+        """An element is explained if this run moved it about as far as the compiler did."""
+        pooled = 0.0
+        if is_inexact(jittered):
+            step = jittered.numel() // 4096 | 1
+            one, other = (x.reshape(-1)[::step].to(wide(x.dtype)) for x in (jittered, self._plain))
+            pooled = typical(one - other)
+
+        def slack(plain: Any, moved: Any) -> Any:
+            return self._least_slack(plain) + self._margin * (_distance(moved, plain) + pooled)
+
+        if self._places is not None:
+            plain = self._at(self._plain)
+            self._slack = self._slack.maximum(slack(plain, self._at(jittered)))
+            self._keep(_distance(self._at(self._got), plain) > self._slack)
+            return
+        places: list[Any] = []
+        slacks = []
+        for n, (got, plain, moved) in enumerate(_chunks(self._got, self._plain, jittered)):
+            if sum(len(part) for part in places) > _MOST_ELEMENTS:
+                self.is_partial = True
+                break
+            allowed = slack(plain, moved)
+            beyond = (_distance(got, plain) > allowed).nonzero()[:, 0]
+            places.append(beyond + n * _CHUNK)
+            slacks.append(allowed[beyond])
+        self._places, self._slack = torch.cat(places), torch.cat(slacks)
+
+    def allow_for_exact(self, exact: Any) -> None:
+        """Clears the elements in which the compiled result is the more exact one."""
+        self._keep(_distance(self._at(self._got), self._at(exact)) > self._slack)
+
+    def is_within(self, share: float) -> bool:
+        got, plain = self._at(self._got), self._at(self._plain)
+        return is_inexact(plain) and bool((_distance(got, plain) <= share * plain.abs()).all())
+
+    def mismatch(self, key: OutputKey, exact: Any | None) -> Mismatch | None:
+        """With the worst element of those in which the exact result bears out the plain one."""
+        got, plain = self._at(self._got), self._at(self._plain)
+        errors = _distance(got, plain)
+        if exact is not None:
+            errors[_distance(plain, self._at(exact)) > self._slack] = 0
+        if not errors.any():
+            return None
+        worst = errors.argmax()
+        count = int(errors.count_nonzero())
+        return Mismatch(key, "value", count, got[worst].item(), plain[worst].item())
+
+    def sizes(self) -> tuple[float, float]:
+        """The norms of the difference and of the plain result; of whole numbers, their counts."""
+        error = size = 0.0
+        for got, plain in _chunks(self._got, self._plain):
+            distance = _distance(got, plain)
+            if is_inexact(plain):
+                sizes = plain.abs().nan_to_num_(0, 0)
+                error += float(torch.where(distance.isinf(), sizes, distance).square().sum())
+                size += float(sizes.square().sum())
+            else:
+                error, size = error + int(distance.count_nonzero()), size + len(plain)
+        return math.sqrt(error), math.sqrt(size)
+
+    def _least_slack(self, plain: Any) -> Any:
+        return plain.abs().nan_to_num_(0, 0) * self._unit + self._floor if self._unit else 0.0
+
+    def _at(self, tensor: Any) -> Any:
+        return tensor.reshape(-1)[self._places].to(wide(tensor.dtype))
+
+    def _keep(self, chosen: Any) -> None:
+        self._places, self._slack = self._places[chosen], self._slack[chosen]

@@ -1,0 +1,121 @@
+"""Dynamo's graph as the self-check keeps it: a copy, its identity, and whether it may run twice."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from safecast.frameworks.torch import private
+from safecast.frameworks.torch.ir.calls import SYMBOLS
+from safecast.frameworks.torch.ir.fx_view import example, graph_modules, line_of, node_name
+
+# The rest may hold the user's tensors.
+_KEPT_META = ("example_value", "stack_trace")
+_PURE_PACKAGES = {"_operator", "builtins", "einops", "math", "operator", "torch"}
+_PURE_NAMESPACES = {
+    "aten", "mkl", "mkldnn", "onednn", "prims", "quantized", "quantized_decomposed", "torchvision",
+}  # fmt: skip
+_PURE_HIGHER_ORDER = {
+    "associative_scan", "autograd_function_apply", "cond", "flex_attention", "hints_wrapper",
+    "invoke_subgraph", "map_impl", "out_dtype", "scan", "tag_activation_checkpoint", "while_loop",
+    "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled",
+}  # fmt: skip
+_EFFECTS = {"_print", "backward", "manual_seed", "print", "register_hook", "set_rng_state"}
+
+
+def copy_of(module: Any) -> Any:
+    """Inductor changes the graph that it is given."""
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    parts = {}
+    for node in graph.nodes:
+        node.type = None
+        node.meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+        if node.op in ("get_attr", "call_module"):
+            part = module
+            for name in node.target.split("."):
+                part = getattr(part, name)
+            parts[node.target] = copy_of(part) if isinstance(part, torch.fx.GraphModule) else part
+    return torch.fx.GraphModule(parts, graph)
+
+
+def operations(module: Any) -> Iterator[Any]:
+    nodes = (node for part in graph_modules(module) for node in part.graph.nodes)
+    return (node for node in nodes if node.op.startswith("call_"))
+
+
+def last_line(module: Any) -> str | None:
+    lines = (line_of(node.meta.get("stack_trace")) for node in reversed(module.graph.nodes))
+    return next(filter(None, lines), None)
+
+
+def why_unchecked(module: Any) -> str | None:
+    """Why running the graph once more might be noticed."""
+    if any(True for _ in module.parameters()) or any(True for _ in module.buffers()):
+        return "its graph holds tensors of its own"
+    for node in operations(module):
+        if node.op == "call_module":
+            return "its graph calls modules"
+        if not _is_pure(node):
+            name = node_name(node)
+            if "c10d" in str(node.target) or "distributed" in _package(node.target):
+                return f"it takes part in a collective ({name})"
+            return f"it calls {name}, which may have effects"
+    return None
+
+
+def _is_pure(node: Any) -> bool:
+    if node_name(node) in _EFFECTS:
+        return False
+    if node.op == "call_method":
+        return True
+    if namespace := private.namespace_of(node.target):
+        is_higher_order = namespace == "higher_order"
+        return (
+            node_name(node) in _PURE_HIGHER_ORDER
+            if is_higher_order
+            else (namespace in _PURE_NAMESPACES)
+        )
+    package = _package(node.target)
+    return package[0] in _PURE_PACKAGES and "distributed" not in package
+
+
+def _package(function: Any) -> list[str]:
+    home = getattr(function, "__objclass__", function)
+    return (getattr(home, "__module__", None) or "").split(".")
+
+
+def is_dynamic(module: Any) -> bool:
+    """True if sizes or numbers may differ from call to call."""
+    values = [example(node) for node in module.graph.nodes]
+    sizes = (size for x in values if torch.is_tensor(x) for size in (*x.shape, *x.stride()))
+    return any(isinstance(x, SYMBOLS) for x in (*values, *sizes))
+
+
+def fingerprint(module: Any, inputs: Sequence[Any], options: Mapping[str, Any]) -> str:
+    """The same in every process that would compile the same code."""
+    distributed = torch.distributed
+    facts = [
+        *(str(part.graph) for part in graph_modules(module)),
+        *map(_kind, module.graph.find_nodes(op="placeholder"), inputs),
+        private.compiler_settings(options),
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.get_num_threads(),
+        # Else a rank would skip its check, on the word of one that is ahead and has other data.
+        distributed.is_available() and distributed.is_initialized() and distributed.get_rank(),
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _kind(node: Any, given: Any) -> object:
+    traced = example(node)
+    if not torch.is_tensor(traced) or traced.layout != torch.strided or traced.is_nested:
+        return type(given).__name__
+    # A Python float arrives as a tensor, and the compiler may build its value into the code.
+    is_float = type(given) is torch.Tensor and any(node_name(u) == "item" for u in node.users)
+    value = given.item() if is_float and given.dtype == torch.float64 else None
+    return traced.dtype, traced.shape, traced.stride(), traced.requires_grad, value

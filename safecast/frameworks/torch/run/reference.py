@@ -1,0 +1,113 @@
+"""Runs Dynamo's graph op by op, with a chosen arithmetic."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from safecast.frameworks.torch import private
+from safecast.frameworks.torch.ir.calls import op_name
+from safecast.frameworks.torch.ir.fx_view import node_name
+from safecast.frameworks.torch.run import inductor_random
+from safecast.frameworks.torch.run.arithmetic import in_float64, plainly
+from safecast.frameworks.torch.run.observing import Cotangents, Observation, observe
+from safecast.frameworks.torch.run.snapshot import Snapshot, address
+from safecast.judge import OutputKey
+
+Arithmetic = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
+
+
+class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
+    """For one use. It leaves torch's generator alone unless the graph draws from it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        module: Any,
+        snapshot: Snapshot,
+        draws_as_inductor: bool,
+        compute: Arithmetic = plainly,
+    ) -> None:
+        super().__init__()
+        self._module, self._snapshot, self._compute = module, snapshot, compute
+        self._draws_as_inductor = draws_as_inductor
+        self._undo = contextlib.ExitStack()
+        self._is_dropout = False
+        self._passed_on: set[int] = set()
+        self.has_drawn = False
+        self.may_be_copied: set[OutputKey] = set()
+        """Inputs that a dropout returned as they were, which torch does not promise."""
+
+    def observe(
+        self, cotangents: Cotangents, only: Collection[OutputKey] | None = None
+    ) -> Observation:
+        with self._undo:
+            widen = self._compute is in_float64
+            return observe(self._run, self._snapshot, cotangents, only, widen=widen, within=self)
+
+    def _run(self, *inputs: Any) -> Any:
+        tensors = {n: address(x) for n, x in enumerate(inputs) if torch.is_tensor(x)}
+        returned = self._interpret(self._module, *inputs)
+        self.may_be_copied = {
+            OutputKey("input", n) for n in tensors if tensors[n] in self._passed_on
+        }
+        return returned
+
+    def _interpret(self, module: Any, *inputs: Any) -> Any:
+        return _NodeByNode(module, self._run_node).run(*inputs)
+
+    def _run_node(self, node: Any, arguments: Any, options: Any) -> Any:
+        name = node_name(node)
+        if name == "tag_activation_checkpoint":  # only a hint for the partitioner
+            return self._interpret(*arguments)
+        is_in_place = options.get("inplace") or (name == "dropout" and any(arguments[3:]))
+        self._is_dropout = (name == "dropout" or "attention" in name) and not is_in_place
+        result = node.target(*arguments, **options)
+        if "dropout" in name and torch.is_tensor(result):
+            self._passed_on.add(address(result))
+        return result
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        if not private.is_operator(op):  # a branch or a loop
+            return op(*map(self._within, args), **options)
+        if inductor_random.may_draw(op):
+            if not self.has_drawn:
+                self.has_drawn = True
+                self._undo.enter_context(self._snapshot.same_draws())
+            if self._draws_as_inductor:
+                drawn = inductor_random.as_inductor(
+                    op, args, options, self, is_dropout=self._is_dropout
+                )
+                if drawn is not NotImplemented:
+                    return drawn
+        result = self._compute(op, args, options)
+        if op_name(op).startswith("_foreach_") and op_name(op).endswith("_"):
+            # Under a mode torch does not, and autograd would miss the write to a view.
+            torch.autograd.graph.increment_version(args[0])
+        return result
+
+    def _within(self, argument: Any) -> Any:
+        if not isinstance(argument, torch.fx.GraphModule):
+            return argument
+        return functools.partial(self._run_part, argument)
+
+    def _run_part(self, module: Any, *inputs: Any) -> Any:
+        with self:
+            return self._interpret(module, *inputs)
+
+
+class _NodeByNode(torch.fx.Interpreter):  # type: ignore[misc]
+    def __init__(self, module: Any, call: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__(module)
+        self._call, self.extra_traceback = call, False
+
+    def run_node(self, node: Any) -> Any:
+        if node.op != "call_function":
+            return super().run_node(node)
+        return self._call(node, *self.fetch_args_kwargs_from_env(node))

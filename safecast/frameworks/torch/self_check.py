@@ -1,0 +1,265 @@
+"""The self-check for torch.compile: each of Dynamo's graphs against the same graph run op by op.
+
+A sampled call is first rehearsed on copies of its arguments. Then it is made once in earnest, by
+the function that was right, so that autograd, hooks and version counters see an ordinary call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from safecast._errors import KnownFaultError, error_summary, fail_open
+from safecast.adapter import Detach
+from safecast.frameworks.torch import private, tap
+from safecast.frameworks.torch.private import Function
+from safecast.frameworks.torch.run import graph, variants
+from safecast.frameworks.torch.run.backward import BackwardPass, Gradients
+from safecast.frameworks.torch.run.call_judge import CallJudge, is_compilers
+from safecast.frameworks.torch.run.fork_trial import crash_in_fork
+from safecast.frameworks.torch.run.observing import Cotangents, observe, outputs_of, zeros_for
+from safecast.frameworks.torch.run.snapshot import (
+    Snapshot,
+    is_constant,
+    is_large_parameter,
+    is_ordinary,
+)
+from safecast.frameworks.torch.run.variants import UNCOMPILED
+from safecast.judge import OutputKey, Verdict
+from safecast.self_check.check import SelfCheck, Variants
+
+
+def check_programs(self_check: SelfCheck) -> Detach:
+    def compile(request: tap.CompileRequest) -> Function:
+        checked: CheckedGraph | None = None
+        with fail_open("this graph of torch.compile with the self-check"):
+            checked = CheckedGraph(self_check, request)
+        return checked.compile(request.build) if checked is not None else request.build()
+
+    return tap.attach(compile, self_check.count_unchecked)
+
+
+class CheckedGraph:
+    def __init__(self, self_check: SelfCheck, request: tap.CompileRequest) -> None:
+        module, options = request.module, request.options
+        self._self_check, self._options = self_check, options
+        self._module = graph.copy_of(module)
+        self._why_unchecked = graph.why_unchecked(self._module)
+        self._draws_as_inductor = not private.inductor_option("fallback_random", options)
+        identity, name = graph.fingerprint(module, request.inputs, options), private.compiled_name()
+        place = graph.last_line(module), sum(1 for _ in graph.operations(module))
+        self._forward = self_check.program(identity, name, *place)
+        # Apart, since a process may never run the backward pass that the next does.
+        self._backward = self_check.program(
+            f"{identity} backward", f"the gradient of {name}", *place
+        )
+        self._may_kill = bool(self._forward.crashes_in("call"))
+        """It killed an earlier process, so whatever is compiled of it is first tried in a child."""
+        self._is_first = True
+        self._lock = threading.RLock()
+        self._variant = functools.cache(
+            functools.partial(variants.variant_of, self._module, options)
+        )
+        self._function = self._variant(self._forward.variant)
+        self._target: Function = self._call
+        self._failure: Verdict | None = None
+        """Why there is no compiled function."""
+
+    def compile(self, build: Callable[[], Function]) -> Function:
+        if private.is_exporting_code():
+            self._forward.report_unchecked("its code is to be saved, which a checked one cannot be")
+            return build()
+        if not self._forward.variant:
+            self._build(build)
+        return lambda *arguments: self._target(*arguments)
+
+    def _build(self, build: Callable[[], Function]) -> None:
+        """What fails is left to the first call: Dynamo would wrap an error, or even suppress it."""
+        check, self_check = self._forward, self._self_check
+        only_warns = not self_check.heals and self_check.settings.mode == "warn"
+        if check.crashes_in("compile") and (crash := crash_in_fork(build, in_new_thread=False)):
+            self._failure, self._may_kill = (
+                Verdict("crash", f"compiling it is fatal: {crash}"),
+                True,
+            )
+            if not only_warns:
+                return
+            check.heal(self._failure, self._uncompiled())
+        # The backward pass that `safecast.verify` makes up must not rule out retain_graph.
+        keeping = private.no_donation() if self_check.is_on_demand else contextlib.nullcontext()
+        try:
+            with check.crash_marker("compile"), keeping:
+                self._function, self._failure = build(), None
+        except Exception as error:
+            if private.is_meant_for_dynamo(error) or not is_compilers(error):
+                raise
+            self._failure = Verdict("error", f"compiling it raises {error_summary(error)}")
+            if only_warns:
+                check.heal(self._failure, self._uncompiled())
+                raise
+
+    def _call(self, *arguments: Any) -> Any:
+        if private.has_fake(arguments):  # DDP's optimizer learns the strides of results so
+            return (self._module if self._forward.variant else self._function)(*arguments)
+        with self._lock:
+            snapshot = Snapshot(arguments)
+            is_due, checks_gradients = self._plan(snapshot)
+            if is_due or self._failure:
+                with self._forward.crash_marker("call"):
+                    judge = functools.partial(self._rehearse, snapshot)
+                    self._forward.judge([judge], self._variants(snapshot, "made up"))
+            function = self._function
+            checks_gradients &= self._forward.variant != UNCOMPILED
+            if self._forward.is_over and (self._backward.is_over or not snapshot.needs_gradients):
+                self._target = function
+        if checks_gradients:
+            return self._call_for_gradients(function, snapshot)
+        return function(*arguments)
+
+    def _plan(self, snapshot: Snapshot) -> tuple[bool, bool]:
+        """Whether to check this call, and whether its backward pass."""
+        arguments, check = snapshot.arguments, self._forward
+        constant = functools.cache(lambda n: is_constant(arguments[n]))
+        is_first, self._is_first = self._is_first, False
+        is_due = check.is_due(len(arguments), constant) or (is_first and self._may_kill)
+        if is_first and not all(map(is_ordinary, arguments)):
+            self._why_unchecked = "its arguments are not all dense tensors and numbers"
+        if self._why_unchecked or check.variant == UNCOMPILED:
+            if failure := self._failure:
+                check.heal(failure, self._uncompiled())
+            if self._why_unchecked:
+                check.report_unchecked(self._why_unchecked)
+            self._target = self._function
+            return False, False
+        return is_due, snapshot.needs_gradients and self._backward.is_due(len(arguments), constant)
+
+    def _rehearse(self, snapshot: Snapshot) -> Verdict:
+        cotangents: Cotangents = "made up" if self._self_check.is_on_demand else None
+        judge = self._judge(snapshot, cotangents)
+        verdict = (
+            self._failure or self._crash(self._function, snapshot) or judge.try_out(self._function)
+        )
+        if judge.rests_on_draws(verdict):
+            # A second witness, since a replay of the draws in another order looks like a fault.
+            options = {**self._options, "fallback_random": True}
+            function = variants.compiled_later(self._module, "eager-draws", options)
+            judge = CallJudge(self._module, snapshot, cotangents, draws_as_inductor=False)
+            if judge.try_out(function).kind != "wrong result":
+                self._why_unchecked = "its random draws cannot be repeated without the compiler"
+                return Verdict("undecided", "it differs, perhaps only in its random draws")
+        return verdict
+
+    def _variants(self, snapshot: Snapshot, cotangents: Cotangents) -> Variants:
+        names = [*variants.COMPILED, UNCOMPILED]
+        judge = functools.cache(lambda: self._judge(snapshot, cotangents))
+
+        def is_right(name: str) -> bool:
+            function = self._variant(name)
+            if name == UNCOMPILED or self._crash(function, snapshot):
+                return name == UNCOMPILED
+            return judge().try_out(function).kind == "right"
+
+        if self._forward.variant in variants.COMPILED:
+            del names[: names.index(self._forward.variant) + 1]
+        return Variants(names if self._self_check.heals else [UNCOMPILED], is_right, self._use)
+
+    def _uncompiled(self) -> Variants:
+        return Variants([UNCOMPILED], lambda _: True, self._use)
+
+    def _use(self, variant: str) -> None:
+        self._function, self._failure = self._variant(variant), None
+        if self._target != self._call:
+            self._target = self._function
+
+    def _call_for_gradients(self, function: Function, snapshot: Snapshot) -> Any:
+        kept = None
+        with self._backward.or_unchecked():
+            backward, kept = BackwardPass(snapshot.arguments), snapshot.kept()
+        returned = function(*snapshot.arguments)
+        if kept is None:
+            return returned
+        with self._backward.or_unchecked():
+            if private.compiles_autograd():
+                raise NotImplementedError("compiled autograd runs it")
+            results = {}
+            if not torch.equal(torch.get_rng_state(), kept.random_state):
+                results = {s: x.detach().clone() for s, x in outputs_of((), returned).items()}
+            review = functools.partial(self._review, function, kept, _sums(kept), results)
+            backward.intercept(snapshot.arguments, returned, review)
+        return returned
+
+    def _review(
+        self,
+        function: Function,
+        snapshot: Snapshot,
+        sums: list[str],
+        results: Mapping[OutputKey, torch.Tensor],
+        cotangents: Gradients,
+        run: Callable[[], Gradients],
+    ) -> Gradients | None:
+        """`results` are those of the forward pass, if it drew random numbers."""
+        got: Gradients = {}
+        right: Gradients = {}
+        error: Exception | None = None
+
+        def by_plain_run() -> Verdict:
+            if torch.is_grad_enabled():
+                raise NotImplementedError("it is to be differentiated again")
+            if _sums(snapshot) != sums:
+                raise NotImplementedError("a parameter changed after the forward pass")
+            if any(key.kind == "unknown" for key in cotangents):
+                raise NotImplementedError("it starts from a value that is not returned")
+            judge = self._judge(snapshot, cotangents)
+            right.update(judge.plain.values)
+            if judge.is_random and judge.compare(results).kind != "right":
+                return Verdict("undecided", "the draws of its forward pass cannot be repeated")
+            if error:
+                return Verdict(
+                    "error", f"compiling its backward pass raises {error_summary(error)}"
+                )
+            return judge.compare(
+                {key: zeros_for(right[key]) if x is None else x.detach() for key, x in got.items()}
+            )
+
+        with self._forward.crash_marker("call"):
+            try:
+                got = run()
+            except Exception as raised:
+                if not private.is_compile_error(raised) or not is_compilers(raised):
+                    raise
+                error = raised
+            with self._lock:
+                cures = self._variants(snapshot, cotangents)
+                if function is not self._function:  # an earlier backward pass has healed it
+                    cures = Variants([self._forward.variant], lambda _: True, self._use)
+                try:
+                    verdict = self._backward.judge([by_plain_run], cures, blamed=self._forward)
+                except KnownFaultError:
+                    self._target = self._call  # which raises from now on
+                    raise
+        if verdict and verdict.is_wrong and self._self_check.heals:
+            return right
+        if error:
+            raise error
+        return None
+
+    def _judge(self, snapshot: Snapshot, cotangents: Cotangents) -> CallJudge:
+        draws = self._draws_as_inductor
+        return CallJudge(self._module, snapshot, cotangents, draws_as_inductor=draws)
+
+    def _crash(self, function: Function, snapshot: Snapshot) -> Verdict | None:
+        run = functools.partial(observe, function, snapshot, "made up")
+        crash = self._may_kill and crash_in_fork(run, in_new_thread=True)
+        return Verdict("crash", f"running it is fatal: {crash}") if crash else None
+
+
+def _sums(snapshot: Snapshot) -> list[str]:
+    """A write through `.data` moves no version counter."""
+    large = [x.detach() for x in snapshot.arguments if is_large_parameter(x)]
+    bits = (x.view(torch.int16 if x.itemsize == 2 else x.dtype) for x in large)
+    return [repr(x.sum(dtype=x.dtype).item()) for x in bits]
