@@ -58,13 +58,19 @@ def report(name: str, step: Callable[..., Any], arguments: Any, seconds: float) 
         steps["guarded"] = compiled(step, arguments)
         rules = fired()
     calls = {side: functools.partial(each, *arguments) for side, each in steps.items()}
-    is_same = bits(calls["guarded"]()) == bits(calls["plain"]())
+    unguarded, changing = bits(calls["plain"]()), []
+    is_same = bits(calls["guarded"]()) == unguarded
+    for rule in () if is_same else rules:
+        with guarded(disable=set(rules) - {rule}):
+            if bits(compiled(step, arguments)(*arguments)) != unguarded:
+                changing.append(rule)
+    effect = "same bits" if is_same else f"bits changed by {', '.join(changing) or 'several rules'}"
     times = interleaved(calls, seconds)
     print(
         f"{name:26} guarded {ratio(times['guarded'], times['plain']):.3f}x"
         f"  control {ratio(times['control'], times['plain']):.3f}x"
         f"  of {np.median(times['plain']) * 1e3:7.2f} ms"
-        f"  {'same' if is_same else 'other'} bits  fired: {', '.join(rules) or 'none'}",
+        f"  {effect}; fired: {', '.join(rules) or 'none'}",
         flush=True,
     )
 
@@ -75,7 +81,7 @@ def main(seconds: float) -> None:
         if name.startswith(TRAINED):
             report(name, *step_of(program), seconds)
     for dtype in ("float32", "bfloat16"):
-        report(f"distilgpt2 {dtype}", *distilgpt2_step(dtype), 6 * seconds)
+        report(f"distilgpt2 {dtype}", *distilgpt2_step(dtype), 15 * seconds)
 
 
 if __name__ == "__main__":

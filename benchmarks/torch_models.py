@@ -13,8 +13,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import ctypes
 import gc
-import itertools
 import multiprocessing
 import os
 import statistics
@@ -32,7 +32,8 @@ from benchmarks.torch_architectures import ARCHITECTURES
 SIDES = ("unguarded", "guarded", "control")
 STEPS = ("train", "infer", "eager train", "eager infer")
 COLUMNS = (*STEPS, "cold", "warm")
-STEP_ROUNDS = 18
+LEAST_ROUNDS, STEP_SECONDS = 18, 4
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 def serve(pipe: Any, model: Any, batch: Any, guarded: bool, tag: str) -> None:
@@ -117,9 +118,12 @@ def measure(name: str, rounds: int) -> tuple[dict[str, dict[str, list[float]]], 
     with workers(built, SIDES, f"{run}-0") as pipes:
         time_compiles("warm", pipes)
         is_same, verdict = compare(pipes)
-        for step, round, n in itertools.product(STEPS, range(STEP_ROUNDS), range(len(SIDES))):
-            side = SIDES[(round + n) % len(SIDES)]
-            times[step][side] += ask([pipes[side]], step)
+        for step in STEPS:
+            end, turn = time.monotonic() + STEP_SECONDS, 0
+            while turn < LEAST_ROUNDS or time.monotonic() < end:
+                for side in (SIDES * 2)[turn % len(SIDES) :][: len(SIDES)]:
+                    times[step][side] += ask([pipes[side]], step)
+                turn += 1
     return times, is_same, verdict
 
 
@@ -134,6 +138,9 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=1, help="of compiles")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    # Whether glibc hands freed tensors back differs by process, and moves a step by up to 20%.
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     torch.compile(lambda x: x.softmax(0) + 1)(torch.ones(9))  # children inherit the start-up work

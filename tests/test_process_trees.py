@@ -88,17 +88,31 @@ def environment(tmp_path):
     return packages, run
 
 
-def test_an_environment_that_the_first_release_enabled_is_still_guarded(environment):
+@pytest.mark.parametrize(
+    ("release", "start"), [("released", ""), ("released_9a5e3ca", "; _safecast_autostart.watch()")]
+)
+def test_an_environment_that_an_earlier_release_enabled_is_still_guarded(
+    environment, release, start
+):
     packages, run = environment
-    stored = CHECKOUT / "tests" / "data" / "released" / "_safecast_autostart.py.txt"
+    stored = CHECKOUT / "tests" / "data" / release / "_safecast_autostart.py.txt"
     (packages / "_safecast_autostart.py").write_text(stored.read_text())
-    (packages / "_safecast_autostart.pth").write_text("import _safecast_autostart\n")
+    (packages / "_safecast_autostart.pth").write_text(f"import _safecast_autostart{start}\n")
     assert run("-c", FAULT) == "False\n"
     (script := packages / "script.py").write_text(FAULT)
     assert run("-m", "safecast", "run", script) == "False\n"
     assert json.loads(run("-m", "safecast", "verify", "--json", script))["calls_judged"] == 1
     run("-m", "safecast", "disable")
     assert run("-c", FAULT) == "True\n"
+
+
+def test_an_environment_that_safecast_has_left_runs_on_and_says_so(environment, tmp_path):
+    packages, run = environment
+    run("-m", "safecast", "enable")
+    pointer = packages / "_safecast_autostart.py"
+    pointer.write_text(pointer.read_text().replace("_startup", "_gone"))
+    done = subprocess.run([tmp_path / "bin/python", "-c", "1"], capture_output=True, text=True)
+    assert (done.returncode, "safecast is NOT guarding" in done.stderr) == (0, True)
 
 
 def test_enable_and_disable_switch_a_whole_environment(environment):

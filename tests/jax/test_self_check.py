@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 from pathlib import Path
 
 import jax
@@ -15,14 +16,25 @@ NAN = np.float32([np.nan, 1])
 
 
 @pytest.fixture(autouse=True)
-def no_table(needs_fault, monkeypatch):
-    needs_fault("nan-at-least-zero")
+def planted(monkeypatch):
     monkeypatch.setenv("SAFECAST_IGNORE_TABLE", "1")
+    monkeypatch.setenv("PYTHONPATH", str(folder := Path(__file__).parents[1] / "planting"))
+    (hook,) = runpy.run_path(str(folder / "sitecustomize.py"))["HOOKS"]
+    yield
+    safecast.uninstall()
+    hook.clear()
 
 
 def faulty():
-    """XLA takes it for true, even of NaN."""
-    return jax.jit(lambda x: abs(x) >= 0)
+    """The planted fault takes it for true, even of NaN."""
+    return jax.jit(lambda x: abs(x) > -1)
+
+
+def test_a_real_fault_is_healed(needs_fault, monkeypatch):
+    monkeypatch.delenv("SAFECAST_IGNORE_TABLE")
+    needs_fault("nan-at-least-zero")
+    result = safecast.verify(jax.jit(lambda x: abs(x) >= 0), NAN)
+    assert result.findings and result.value.tolist() == [False, True]
 
 
 def test_the_first_call_is_healed_with_one_warning_that_names_the_line():
@@ -87,7 +99,7 @@ def test_a_fault_in_a_late_turn_of_a_loop_with_a_mask_is_healed():
     def turn(state):
         count, level, scale, valid = state
         level = jnp.where(count == 20, jnp.nan, level * scale)
-        return count + 1, level, scale, valid + (abs(level) >= 0)
+        return count + 1, level, scale, valid + (abs(level) > -1)
 
     def valid_turns(level, mask):
         state = 0, level, mask.astype(np.float32), jnp.zeros(2, int)
@@ -112,7 +124,7 @@ def test_verify_is_true_only_of_what_was_checked_and_right():
 def test_the_next_process_starts_healed_and_the_cache_holds_no_data(python, write):
     script = write("valid.py", """
         import jax, numpy as np
-        print(jax.jit(lambda x: abs(x) >= 0)(np.float32([np.nan, 123456])).tolist())
+        print(jax.jit(lambda x: abs(x) > -1)(np.float32([np.nan, 123456])).tolist())
     """)  # fmt: skip
     first, second = (python("-m", "safecast", "run", "--verify", script) for _ in range(2))
     assert first.stdout == second.stdout == "[False, True]\n"
@@ -150,7 +162,7 @@ def test_the_switch_of_pytest_heals_a_suite(python, write):
     write("test_valid.py", """
         import jax, numpy as np
         def test_valid():
-            assert not jax.jit(lambda x: abs(x) >= 0)(np.float32([np.nan, 1]))[0]
+            assert not jax.jit(lambda x: abs(x) > -1)(np.float32([np.nan, 1]))[0]
     """)  # fmt: skip
     assert python("-m", "pytest", "-q", "--safecast").returncode == 1
     done = python("-m", "pytest", "-q", "--safecast-verify")

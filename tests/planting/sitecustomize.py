@@ -1,10 +1,13 @@
-"""Plants a fault that upstream has fixed, beneath the guard, in each Python with this on its path.
+"""Plants two faults beneath the guard, in each Python with this on its path.
 
-As in update-overwrites-its-source, an update that reads its own array goes wrong if the result is
-reshaped. It then writes tens, as the real fault does in the tutorial.
+As in update-overwrites-its-source, which upstream has fixed, an update that reads its own array
+goes wrong if the result is reshaped. It then writes tens, as the real fault does in the tutorial.
+And the simplifier takes `abs(x) > -1` for true even of NaN, which no release does.
 """
 
 import wrapt
+
+HOOKS = []
 
 
 def compile_wrongly(compile_module, module, options):
@@ -23,6 +26,11 @@ def compile_wrongly(compile_module, module, options):
                 position = 2 if site.name == "scatter" else 1
                 update = site.operands[position]
                 site.set_operand(position, update * 0 + 10)
+        for op in graph.ops if "algsimp" not in str(options.env_option_overrides) else ():
+            if name_of(op) == "compare" and graph.constant(op.operands[1]) == -1:
+                site, source = Site(graph, op, "planted"), graph.producer(op.operands[0])
+                if source is not None and name_of(source) == "abs":
+                    site.set_operand(0, site.full(graph.type_of(op.operands[0]), 0))
     return compile_module(faulty, options)
 
 
@@ -30,4 +38,5 @@ def compile_wrongly(compile_module, module, options):
 def plant(compiler):
     from safecast.frameworks.jax.private import CompileHook
 
-    CompileHook().set(compile_wrongly)
+    HOOKS.append(CompileHook())
+    HOOKS[0].set(compile_wrongly)

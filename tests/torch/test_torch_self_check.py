@@ -329,7 +329,7 @@ def test_program_that_killed_the_process_is_healed_in_the_next(step, python, wri
     assert "is fatal: a process that tried it died (Aborted)" in second.stderr
 
 
-def test_next_process_starts_healed_and_rechecks_nothing():
+def test_next_installation_starts_healed():
     with planting.scaled(aten.amax.default):
         safecast.install(verify=True)
         with healing():
@@ -338,6 +338,15 @@ def test_next_process_starts_healed_and_rechecks_nothing():
         safecast.install(verify=True)
         assert torch.compile(largest)(ramp()) == 17
     assert "wrong: in an earlier run; healed by the variant 'elementwise-only'" in repr(tally())
+
+
+def test_a_graph_on_another_device_counts_as_unchecked():
+    def both():
+        torch.compile(sine)(ramp())
+        torch.compile(largest)(ramp().to("meta"))
+
+    result = safecast.verify(both)
+    assert not result and "1 right, 1 unchecked" in repr(result)
 
 
 RANK = """

@@ -38,7 +38,7 @@ class CompileRequest:
     """By position or keyword, with None for the module and the options."""
     _places: tuple[Any, Any]
 
-    def __call__(self, module: Any, options: Any) -> Any:
+    def __call__(self, module: ir.Module, options: CompileOptions) -> Any:
         given = {**self._given, **dict(zip(self._places, (module, options), strict=True))}
         positions = [key for key in given if isinstance(key, int)]
         return self._wrapped(*[given.pop(position) for position in positions], **given)
@@ -56,7 +56,7 @@ class CompileRequest:
     def with_callbacks(self, callbacks: list[Any]) -> CompileRequest:
         return self._with(_is_callbacks, lambda old: type(old)(callbacks))
 
-    def on_first_device(self, options: Any) -> tuple[CompileRequest, Any]:
+    def on_first_device(self, options: CompileOptions) -> tuple[CompileRequest, Any]:
         """Gives the options for that too."""
         from jax._src.lib import xla_client
 
@@ -193,7 +193,7 @@ class Invocation:
         kept = [arg for position, arg in enumerate(self._args) if position in runner.kept_var_idx]
         return list(runner.in_handler(kept + list(runner.mut.in_mut if runner.mut else ())))
 
-    def run(self, executable: Any = None) -> list[Any]:
+    def run(self, executable: Executable = None) -> list[Any]:
         """With another executable of the same signature, if one is given."""
         runner = self.runner
         if executable is not None and executable is not self.executable:
@@ -201,7 +201,7 @@ class Invocation:
             runner.xla_executable = executable
         return list(self._proceed(runner, *self._args))
 
-    def run_on(self, executable: Any, inputs: list[Any]) -> list[Any]:
+    def run_on(self, executable: Executable, inputs: list[Any]) -> list[Any]:
         """Like `run`, on other arrays like those of `inputs`."""
         twin = copy.copy(self.runner)
         twin.xla_executable, twin.in_handler = executable, list
@@ -226,7 +226,7 @@ def placed(array: Any, sharding: Any) -> Any:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[(*index, ...)])
 
 
-def run_alone(executable: Any, inputs: Sequence[Any]) -> list[Any]:
+def run_alone(executable: Executable, inputs: Sequence[Any]) -> list[Any]:
     """Runs an executable of one device and without effects on NumPy arrays."""
     import jax
 
@@ -258,7 +258,7 @@ def tap_calls(
         self.build_unsafe_call = functools.partial(self.build_unsafe_call)
         self.build_unsafe_call.companion = companion_of(self.xla_executable)
 
-    def fast_path_if_allowed(executable: Any, *args: Any, **kwargs: Any) -> Any:
+    def fast_path_if_allowed(executable: Executable, *args: Any, **kwargs: Any) -> Any:
         chosen = for_fast_path(executable)
         return None if chosen is None else fast_path(chosen, *args, **kwargs)
 

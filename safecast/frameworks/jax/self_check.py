@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 from safecast._errors import Inconclusive, KnownFaultError, SafecastError, first_line
 from safecast.adapter import Detach
 from safecast.frameworks.jax import private, tap
-from safecast.frameworks.jax.private import Executable
+from safecast.frameworks.jax.private import CompileOptions, Executable
 from safecast.frameworks.jax.run import module_edits
 from safecast.frameworks.jax.run.call_judge import CallJudge
 from safecast.frameworks.jax.run.callbacks import is_in_callback
@@ -41,7 +41,7 @@ class CheckedExecutable:
         self_check: SelfCheck,
         request: private.CompileRequest,
         module: ir.Module,
-        options: Any,
+        options: CompileOptions,
     ) -> None:
         lowered = Lowered(module, options)
         self._self_check, self._lock = self_check, threading.RLock()

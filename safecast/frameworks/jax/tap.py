@@ -35,7 +35,9 @@ def attach(
     # By the id of the executable, which cannot be referred to weakly. Each holds its executable.
     programs = weakref.WeakValueDictionary[int, Observed]()
 
-    def compile_and_keep(request: private.CompileRequest, module: ir.Module, options: Any) -> Any:
+    def compile_and_keep(
+        request: private.CompileRequest, module: ir.Module, options: CompileOptions
+    ) -> Any:
         program = compile(request, module, options)
         programs[id(program.executable)] = program
         # JAX may use the executable again for as long as it has the module.

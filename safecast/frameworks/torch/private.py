@@ -12,12 +12,14 @@ import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import wrapt
 
 Function = Callable[..., Any]
+Operator: TypeAlias = Any
+"""One overload of an op, such as `torch.ops.aten.add.Tensor`."""
 
 # The functions that the guard wraps, as "module:name".
 COMPILE = "torch._inductor.compile_fx:compile_fx"
@@ -114,11 +116,11 @@ def is_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
-def schema(op: Any) -> Any:
+def schema(op: Operator) -> Any:
     return op._schema
 
 
-def parameter_types(op: Any) -> list[tuple[str, str]]:
+def parameter_types(op: Operator) -> list[tuple[str, str]]:
     return [(parameter.name, str(parameter.type)) for parameter in op._schema.arguments]
 
 
@@ -130,7 +132,7 @@ def overloads(name: str) -> list[Any]:
     return [op for op in ops if torch._C._dispatch_has_kernel(op.name())]
 
 
-def has_kernel(op: Any, key: str) -> bool:
+def has_kernel(op: Operator, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
@@ -138,7 +140,7 @@ CPU_KEY = "CPU" if hasattr(torch.library, "get_kernel") else "BackendSelect"
 """Before 2.9, a kernel that is replaced cannot be called. This key comes just before it."""
 
 
-def kernel_behind(op: Any, key: str) -> Function:
+def kernel_behind(op: Operator, key: str) -> Function:
     """What a kernel that is about to be registered for `key` calls to go on: f(keys, ...)."""
     if key == "BackendSelect":
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -153,7 +155,7 @@ def is_for_dense_cpu(keys: Any) -> bool:
     return bool((keys & below).highestPriorityTypeId() == torch._C.DispatchKey.CPU)
 
 
-def register_kernel(op: Any, key: str, kernel: Function) -> Callable[[], None]:
+def register_kernel(op: Operator, key: str, kernel: Function) -> Callable[[], None]:
     library = torch.library.Library(op.namespace, "IMPL")
     frames = torch._C._dynamo.eval_frame
     # Else torch.compile would compile the kernel, when code that it skips calls the op.
@@ -211,7 +213,7 @@ def cache_tag(tag: str) -> Any:
     return torch.compiler.config.patch(cache_key_tag=tag)
 
 
-def decomposes(mode: Any, op: Any) -> bool:
+def decomposes(mode: Any, op: Operator) -> bool:
     """True if tracing under this proxy mode replaces the op by others."""
     table = getattr(mode, "decomposition_table", None)
     if table is None:  # older releases keep it in a global
@@ -284,7 +286,7 @@ def usual_memory_format(tensor: Any) -> Any:
     return torch._prims_common.suggest_memory_format(tensor)
 
 
-def lower_to_kernel(opaque: Any, op: Any) -> None:
+def lower_to_kernel(opaque: Any, op: Operator) -> None:
     lowering, ir = _inductor("lowering"), _inductor("ir")
     call = lowering.fallback_handler(op, add_to_fallback_set=False)
 
@@ -304,7 +306,7 @@ def lower_to_kernel(opaque: Any, op: Any) -> None:
 
 
 @contextlib.contextmanager
-def undecomposed(op: Any) -> Iterator[None]:
+def undecomposed(op: Operator) -> Iterator[None]:
     """Takes away the decompositions that tracing applies even before autograd sees the op."""
     keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
     taken = {key: op.py_kernels.pop(key) for key in keys if key in op.py_kernels}
@@ -316,7 +318,7 @@ def undecomposed(op: Any) -> Iterator[None]:
         op._dispatch_cache.clear()
 
 
-def retarget(node: Any, op: Any) -> None:
+def retarget(node: Any, op: Operator) -> None:
     """FX finds nodes through a table by target, which assigning one does not update."""
     table = node.graph._find_nodes_lookup_table
     table.remove(node)
@@ -490,7 +492,7 @@ def trace_with_any_size(function: Function, example: Any) -> tuple[Any, list[Any
     return module, [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
 
 
-def inductor_decomposition(op: Any) -> Function | None:
+def inductor_decomposition(op: Operator) -> Function | None:
     found: Function | None = _inductor("decomposition").fast_random_decomps().get(op)
     return found
 
@@ -598,7 +600,7 @@ def is_dynamos_refusal(error: BaseException) -> bool:
     return is_dynamos or any(words in str(error) for words in _REFUSED_WRITES)
 
 
-def reference_decomposition(op: Any) -> Function | None:
+def reference_decomposition(op: Operator) -> Function | None:
     found: Function | None = importlib.import_module("torch._decomp").decomposition_table.get(op)
     return found
 

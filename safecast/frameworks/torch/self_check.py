@@ -110,9 +110,7 @@ class CheckedGraph:
             snapshot = Snapshot(arguments)
             is_due, checks_gradients = self._plan(snapshot)
             if is_due or self._failure:
-                with self._forward.crash_marker("call"):
-                    judge = functools.partial(self._rehearse, snapshot)
-                    self._forward.judge([judge], self._variants(snapshot, "made up"))
+                self._check(snapshot)
             function = self._function
             checks_gradients &= self._forward.variant != UNCOMPILED
             if self._forward.is_over and (self._backward.is_over or not snapshot.needs_gradients):
@@ -138,9 +136,16 @@ class CheckedGraph:
             return False, False
         return is_due, snapshot.needs_gradients and self._backward.is_due(len(arguments), constant)
 
-    def _rehearse(self, snapshot: Snapshot) -> Verdict:
-        cotangents: Cotangents = "made up" if self._self_check.is_on_demand else None
-        judge = self._judge(snapshot, cotangents)
+    def _check(self, snapshot: Snapshot) -> None:
+        # Judges are kept, or a variant that leaves memory unwritten might find their results in it.
+        judge = functools.cache(functools.partial(self._judge, snapshot))
+        cotangents = "made up" if self._self_check.is_on_demand else None
+        with self._forward.crash_marker("call"):
+            cures = self._variants(snapshot, lambda: judge("made up"))
+            self._forward.judge([lambda: self._rehearse(judge(cotangents))], cures)
+
+    def _rehearse(self, judge: CallJudge) -> Verdict:
+        snapshot, cotangents = judge.snapshot, judge.cotangents
         verdict = (
             self._failure or self._crash(self._function, snapshot) or judge.try_out(self._function)
         )
@@ -154,9 +159,8 @@ class CheckedGraph:
                 return Verdict("undecided", "it differs, perhaps only in its random draws")
         return verdict
 
-    def _variants(self, snapshot: Snapshot, cotangents: Cotangents) -> Variants:
+    def _variants(self, snapshot: Snapshot, judge: Callable[[], CallJudge]) -> Variants:
         names = [*variants.COMPILED, UNCOMPILED]
-        judge = functools.cache(lambda: self._judge(snapshot, cotangents))
 
         def is_right(name: str) -> bool:
             function = self._variant(name)
@@ -204,7 +208,7 @@ class CheckedGraph:
     ) -> Gradients | None:
         """`results` are those of the forward pass, if it drew random numbers."""
         got: Gradients = {}
-        right: Gradients = {}
+        backward_judge = functools.cache(functools.partial(self._judge, snapshot, cotangents))
         error: Exception | None = None
 
         def by_plain_run() -> Verdict:
@@ -214,8 +218,7 @@ class CheckedGraph:
                 raise NotImplementedError("a parameter changed after the forward pass")
             if any(key.kind == "unknown" for key in cotangents):
                 raise NotImplementedError("it starts from a value that is not returned")
-            judge = self._judge(snapshot, cotangents)
-            right.update(judge.plain.values)
+            judge, right = backward_judge(), backward_judge().plain.values
             if judge.is_random and judge.compare(results).kind != "right":
                 return Verdict("undecided", "the draws of its forward pass cannot be repeated")
             if error:
@@ -234,7 +237,7 @@ class CheckedGraph:
                     raise
                 error = raised
             with self._lock:
-                cures = self._variants(snapshot, cotangents)
+                cures = self._variants(snapshot, backward_judge)
                 if function is not self._function:  # an earlier backward pass has healed it
                     cures = Variants([self._forward.variant], lambda _: True, self._use)
                 try:
@@ -243,7 +246,7 @@ class CheckedGraph:
                     self._target = self._call  # which raises from now on
                     raise
         if verdict and verdict.is_wrong and self._self_check.heals:
-            return right
+            return backward_judge().plain.values
         if error:
             raise error
         return None

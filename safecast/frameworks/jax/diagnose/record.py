@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +12,7 @@ from safecast.diagnose.recorder import Recorder
 from safecast.diagnose.recording import COMPILING
 from safecast.frameworks.jax import private, tap
 from safecast.frameworks.jax.facts import xla_flags
+from safecast.frameworks.jax.private import CompileOptions
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.lowered import bytecode_of
 
@@ -23,7 +23,11 @@ def attach(recorder: Recorder) -> None:
 
 class RecordedExecutable:
     def __init__(
-        self, recorder: Recorder, request: private.CompileRequest, module: ir.Module, options: Any
+        self,
+        recorder: Recorder,
+        request: private.CompileRequest,
+        module: ir.Module,
+        options: CompileOptions,
     ) -> None:
         name = str(module.operation.attributes["sym_name"]).strip('"')
         setup = {"options": dict(options.env_option_overrides), "flags": " ".join(xla_flags())}

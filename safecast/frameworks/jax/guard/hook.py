@@ -8,10 +8,12 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import jax
+from jaxlib.mlir import ir
 
 from safecast._errors import SafecastError, warn_unguarded
 from safecast.adapter import Guard, Where
 from safecast.frameworks.jax import facts, private
+from safecast.frameworks.jax.private import CompileOptions
 from safecast.frameworks.jax.vocabulary import VOCABULARY
 from safecast.table import Rule
 
@@ -61,7 +63,10 @@ class RuleRewriter:
         return self._guard.matcher(self._guard.active_rules(self._guard.facts()))
 
     def compile(
-        self, compile_module: private.CompileRequest, module: Any, users_options: Any
+        self,
+        compile_module: private.CompileRequest,
+        module: ir.Module,
+        users_options: CompileOptions,
     ) -> Any:
         try:
             cured, options, rules = self._cure(module, users_options)
@@ -88,7 +93,9 @@ class RuleRewriter:
     def _fire(self, rule: Rule, *sites: Where) -> bool:
         return self._guard.cures if IS_RECOMPILE.get() else self._guard.fire(rule, *sites)
 
-    def _cure(self, module: Any, users_options: Any) -> tuple[Any, Options | None, list[Rule]]:
+    def _cure(
+        self, module: ir.Module, users_options: CompileOptions
+    ) -> tuple[Any, Options | None, list[Rule]]:
         from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
 
         if not self.matcher.rules:

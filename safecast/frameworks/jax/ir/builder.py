@@ -27,7 +27,7 @@ def integer_array(numbers: Iterable[int]) -> Any:
 class Site:
     """A matched op, and the place where its remedy builds: before it, unless told otherwise."""
 
-    def __init__(self, graph: Graph, op: Any, rule_id: str) -> None:
+    def __init__(self, graph: Graph, op: ir.Operation, rule_id: str) -> None:
         self.graph, self.op, self._rule_id = graph, op, rule_id
         self.name = name_of(op)
         self._mark = ir.StringAttr.get(" ".join([*cured_by(op), rule_id]))
@@ -43,14 +43,14 @@ class Site:
     def result_type(self) -> TensorType:
         return type_of(self.op.results[0])
 
-    def at(self, op: Any) -> Site:
+    def at(self, op: ir.Operation) -> Site:
         """Another op that the same rule changes."""
         return Site(self.graph, op, self._rule_id)
 
-    def build_before(self, op: Any) -> None:
+    def build_before(self, op: ir.Operation) -> None:
         self._before, self._after = op, None
 
-    def build_after(self, op: Any) -> None:
+    def build_after(self, op: ir.Operation) -> None:
         self._before = self._after = op
 
     @contextlib.contextmanager
@@ -119,7 +119,7 @@ class Site:
             result.replace_all_uses_with(tensor.value)
         self.is_replaced = True
 
-    def pass_through(self, value: Any, change: Callable[[Tensor], Tensor]) -> None:
+    def pass_through(self, value: ir.Value, change: Callable[[Tensor], Tensor]) -> None:
         """Makes all that uses `value` use `change(value)`, built at the current place."""
         uses = [(use.owner.operation, use.operand_number) for use in value.uses]
         if not uses:  # its op may be about to be erased
@@ -154,7 +154,7 @@ def _binary(name: str) -> Callable[[Tensor, Operand], Tensor]:
 class Tensor:
     """A value. Numbers in expressions take the other operand's type."""
 
-    def __init__(self, site: Site, value: Any) -> None:
+    def __init__(self, site: Site, value: ir.Value) -> None:
         self.site = site
         self.value = value
         self.type = type_of(value)

@@ -73,7 +73,7 @@ def _short_name(full_name: str) -> str:
     return name if name in _UNDERSTOOD else UNKNOWN
 
 
-def is_annotation(op: Any) -> bool:
+def is_annotation(op: ir.Operation) -> bool:
     if (name := _short_name(op.name)) == "custom_call":
         return str(op.attributes["call_target_name"]) in _ANNOTATION_TARGETS
     return name in _ANNOTATIONS
@@ -82,7 +82,7 @@ def is_annotation(op: Any) -> bool:
 class Graph:
     """A `GraphView`. Valid until the module changes, and unusable once `erase` has run."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: ir.Module) -> None:
         self.ops = all_ops(module)
         self._module = module
         self._types: dict[Any, TensorType] = {}
@@ -107,25 +107,25 @@ class Graph:
         for op in ops:
             op.erase()
 
-    def name(self, op: Any) -> str:
+    def name(self, op: ir.Operation) -> str:
         return _short_name(op.name)
 
-    def operands(self, op: Any) -> Sequence[Any]:
+    def operands(self, op: ir.Operation) -> Sequence[Any]:
         return list(op.operands)
 
-    def results(self, op: Any) -> Sequence[Any]:
+    def results(self, op: ir.Operation) -> Sequence[Any]:
         return op.results  # type: ignore[no-any-return]
 
-    def attribute(self, op: Any, name: str) -> Attribute:
+    def attribute(self, op: ir.Operation, name: str) -> Attribute:
         return trait(self, op, name)
 
-    def type_of(self, value: Any) -> TensorType:
+    def type_of(self, value: ir.Value) -> TensorType:
         key = value.type
         if (known := self._types.get(key)) is None:
             known = self._types[key] = type_of(value)
         return known
 
-    def aliases(self, value: Any) -> list[Any] | None:
+    def aliases(self, value: ir.Value) -> list[Any] | None:
         if value not in self._aliases:
             found = self.copies(value)
             if found is None and (op := producer(value)) is not None:
@@ -133,12 +133,12 @@ class Graph:
             self._aliases[value] = found or None
         return self._aliases[value]
 
-    def remainder(self, op: Any) -> list[Any]:
+    def remainder(self, op: ir.Operation) -> list[Any]:
         if op not in self._remainders:
             self._remainders[op] = remainder_of(self, op, self.name(op))
         return self._remainders[op]
 
-    def copies(self, value: Any) -> list[Any] | None:
+    def copies(self, value: ir.Value) -> list[Any] | None:
         """The values that `value` may be a mere copy of, or None if it is computed or an input.
 
         XLA inlines calls, folds branches, sinks invariants into loops and unrolls a loop that runs
@@ -157,7 +157,7 @@ class Graph:
             return [self._returned_by(op)[1][position]]
         return None
 
-    def constant(self, value: Any) -> float | None:
+    def constant(self, value: ir.Value) -> float | None:
         """The number that every element is. NaN if it depends on the caller, None if it is none."""
         while len(sources := self._splat_sources(value)) == 1:
             (value,) = sources
@@ -165,10 +165,10 @@ class Graph:
             return math.nan if self.may_be(value, None) else None
         return None if (op := producer(value)) is None else splat_value(op)
 
-    def may_be(self, value: Any, number: float | None) -> bool:
+    def may_be(self, value: ir.Value, number: float | None) -> bool:
         """True if every element is that number, or any constant one, for some caller."""
 
-        def step(value: Any) -> list[Any] | None:
+        def step(value: ir.Value) -> list[Any] | None:
             if (op := producer(value)) is None or self.name(op) != "constant":
                 return self._splat_sources(value)
             found = splat_value(op)
@@ -176,7 +176,7 @@ class Graph:
 
         return reaches(value, step, self._may_be[number])
 
-    def _splat_sources(self, value: Any) -> list[Any]:
+    def _splat_sources(self, value: ir.Value) -> list[Any]:
         op = producer(value)
         if op is not None and self.name(op) in _KEEPING_A_SPLAT:
             return [op.operands[0]]
@@ -224,18 +224,18 @@ class Graph:
     def entry_points(self) -> list[Any]:
         return [function for function in self._functions.values() if not self._calls[function]]
 
-    def counter(self, loop: Any) -> Counter | None:
+    def counter(self, loop: ir.Operation) -> Counter | None:
         if loop not in self._counters:
             self._counters[loop] = None  # looking for constants leads back here
             self._counters[loop] = self._find_counter(loop)
         return self._counters[loop]
 
-    def callee(self, op: Any) -> Any:
+    def callee(self, op: ir.Operation) -> Any:
         """The function that `op` calls, or None."""
         key = CALLEE_ATTRS.get(name_of(op))
         return key and self._functions[ir.FlatSymbolRefAttr(op.attributes[key]).value]
 
-    def enclosing(self, op: Any) -> frozenset[str]:
+    def enclosing(self, op: ir.Operation) -> frozenset[str]:
         """The names of the ops whose regions hold `op`, or a call that leads to it."""
         if op not in self._enclosing:
             outers = self._calls[op] if name_of(op) == "func" else [op.parent.operation]
@@ -245,7 +245,7 @@ class Graph:
             self._enclosing[op] = frozenset(["manual_computation"] * is_manual).union(*names)
         return self._enclosing[op]
 
-    def held(self, op: Any) -> Iterator[Any]:
+    def held(self, op: ir.Operation) -> Iterator[Any]:
         """The ops in `op`'s regions, and in the functions that those call."""
         bodies = [op]
         for body in bodies:
@@ -254,7 +254,7 @@ class Graph:
                 if (callee := self.callee(inner)) and callee not in bodies:
                     bodies.append(callee)
 
-    def _find_counter(self, loop: Any) -> Counter | None:
+    def _find_counter(self, loop: ir.Operation) -> Counter | None:
         (verdict,), carried = self._returned_by(loop)
         tested, stepped = (list(region.blocks[0].arguments) for region in loop.regions)
         for left, right in self._compared_for(verdict, tested):
@@ -274,7 +274,7 @@ class Graph:
             elif name_of(op) == "not":
                 yield from self._compared_for(op.operands[0], arguments)
 
-    def _folded(self, value: Any, depth: int = 3) -> float | None:
+    def _folded(self, value: ir.Value, depth: int = 3) -> float | None:
         """As `constant`, and NaN for what a few ops compute from constants."""
         if (number := self.constant(value)) is not None or not depth:
             return number
@@ -285,7 +285,7 @@ class Graph:
         ]
         return math.nan if known and all(known) else None
 
-    def _origins(self, value: Any, arguments: Sequence[Any]) -> Iterator[Any]:
+    def _origins(self, value: ir.Value, arguments: Sequence[Any]) -> Iterator[Any]:
         """What `value` may stand for, followed no further back than `arguments`."""
         found = [value]
         for each in found:
@@ -294,7 +294,7 @@ class Graph:
             else:
                 yield each
 
-    def _offset(self, value: Any, origin: Any) -> float | None:
+    def _offset(self, value: ir.Value, origin: Any) -> float | None:
         """The constant `value - origin`."""
         total = 0.0
         while value != origin:
@@ -320,22 +320,22 @@ class Graph:
             total += amount if name_of(op) == "add" else -amount
         return total
 
-    def may_run_once(self, loop: Any) -> bool:
+    def may_run_once(self, loop: ir.Operation) -> bool:
         counter = self.counter(loop)
         if counter is None or counter.start is None:
             return False
         return not abs(counter.bound - counter.start) > abs(counter.step)
 
-    def is_invariant(self, loop: Any, position: int) -> bool:
+    def is_invariant(self, loop: ir.Operation, position: int) -> bool:
         argument = loop.regions[1].blocks[0].arguments[position]
         return bool(self._returned_by(loop)[1][position] == argument)
 
-    def _returned_by(self, op: Any) -> list[list[Any]]:
+    def _returned_by(self, op: ir.Operation) -> list[list[Any]]:
         if op not in self._returned:
             self._returned[op] = [list(body_ops(region)[-1].operands) for region in op.regions]
         return self._returned[op]
 
-    def _passed_to(self, op: Any, position: int) -> list[Any] | None:
+    def _passed_to(self, op: ir.Operation, position: int) -> list[Any] | None:
         name = name_of(op)
         if name == "func":
             return [call.operands[position] for call in self._calls[op]] or None

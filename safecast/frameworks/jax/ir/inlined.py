@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from jaxlib.mlir import ir
+
 from safecast.frameworks.jax.ir.dtypes import is_complex, is_float
 from safecast.frameworks.jax.ir.ops import attributes_of, splat_value
 from safecast.frameworks.jax.vocabulary import ELEMENTWISE, MOVEMENT
@@ -27,7 +29,7 @@ _WITHOUT_ATTRIBUTES = frozenset(ELEMENTWISE) - {"compare", "reduce_precision"} |
 class Node:
     name: str
     """The op's; "" for an input."""
-    op: Any
+    op: ir.Operation
     operands: Sequence[Node]
     type: TensorType
     is_foldable: bool
@@ -90,7 +92,9 @@ class Inlined:
             self.inputs += inputs
             self.results += self._region(function.regions[0], inputs, {})
 
-    def _region(self, region: Any, given: Sequence[Node] | None, scope: dict[Any, Node]) -> Any:
+    def _region(
+        self, region: ir.Region, given: Sequence[Node] | None, scope: dict[Any, Node]
+    ) -> Any:
         """Gives the nodes that it returns."""
         block, graph = region.blocks[0], self._graph
         arguments = list(block.arguments)
@@ -106,7 +110,7 @@ class Inlined:
             scope.update(zip(op.results, results, strict=False))
         return []
 
-    def _op(self, op: Any, name: str, operands: list[Node], scope: dict[Any, Node]) -> Any:
+    def _op(self, op: ir.Operation, name: str, operands: list[Node], scope: dict[Any, Node]) -> Any:
         graph = self._graph
         if name in ("call", "composite"):
             return self._region(graph.callee(op).regions[0], operands, {})
@@ -126,7 +130,7 @@ class Inlined:
             return [self._either([self._node(op, name, operands, op.results[0], 0), *others])]
         return [self._node(op, name, operands, value, n) for n, value in enumerate(op.results)]
 
-    def _loop(self, loop: Any, starts: list[Node], scope: dict[Any, Node]) -> Any:
+    def _loop(self, loop: ir.Operation, starts: list[Node], scope: dict[Any, Node]) -> Any:
         state = [
             start if self._graph.is_invariant(loop, position) else self._input(value)
             for position, (start, value) in enumerate(zip(starts, loop.results, strict=True))
@@ -140,7 +144,9 @@ class Inlined:
         unrolled = self._region(loop.regions[1], starts, scope)
         return [self._either(pair) for pair in zip(state, unrolled, strict=True)]
 
-    def _node(self, op: Any, name: str, operands: list[Node], value: Any, position: int) -> Node:
+    def _node(
+        self, op: ir.Operation, name: str, operands: list[Node], value: ir.Value, position: int
+    ) -> Node:
         tensor = self._graph.type_of(value)
         if name in _WITHOUT_ATTRIBUTES:
             attributes: Any = ()
@@ -168,7 +174,7 @@ class Inlined:
             self._merged[key] = node
         return node
 
-    def _input(self, value: Any) -> Node:
+    def _input(self, value: ir.Value) -> Node:
         return self._add(Node("", None, (), self._graph.type_of(value), is_foldable=False))
 
     def _add(self, node: Node) -> Node:

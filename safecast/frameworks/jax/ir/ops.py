@@ -18,26 +18,26 @@ CURED_BY = "safecast.cured_by"
 """On an op that remedies made or handled: their rules' ids. Those rules leave it alone."""
 
 
-def cured_by(op: Any) -> list[str]:
+def cured_by(op: ir.Operation) -> list[str]:
     mark = attribute(op, CURED_BY)
     return [] if mark is None else ir.StringAttr(mark).value.split()
 
 
-def name_of(op: Any) -> str:
+def name_of(op: ir.Operation) -> str:
     return str(op.operation.name).partition(".")[2]
 
 
-def attribute(op: Any, name: str) -> Any:
+def attribute(op: ir.Operation, name: str) -> Any:
     attributes = op.attributes
     return attributes[name] if name in attributes else None  # noqa: SIM401 (no .get in old MLIR)
 
 
-def attributes_of(op: Any) -> dict[str, Any]:
+def attributes_of(op: ir.Operation) -> dict[str, Any]:
     attributes = op.attributes
     return {named.name: named.attr for named in map(attributes.__getitem__, range(len(attributes)))}
 
 
-def integers(op: Any, name: str, default: Sequence[int] = ()) -> list[int]:
+def integers(op: ir.Operation, name: str, default: Sequence[int] = ()) -> list[int]:
     """An attribute that holds integers, flattened."""
     found = attribute(op, name)
     if found is None:
@@ -47,7 +47,7 @@ def integers(op: Any, name: str, default: Sequence[int] = ()) -> list[int]:
     return [int(n) for n in np.array(ir.DenseIntElementsAttr(found)).ravel()]
 
 
-def splat_value(op: Any) -> float | None:
+def splat_value(op: ir.Operation) -> float | None:
     """The one value of a real constant whose elements are all the same."""
     if name_of(op) != "constant" or is_complex(type_of(op.results[0]).dtype):
         return None
@@ -59,7 +59,7 @@ def splat_value(op: Any) -> float | None:
     return value % 2 ** bits(dtype) if dtype.startswith("u") else value
 
 
-def float_elements(op: Any) -> Any:
+def float_elements(op: ir.Operation) -> Any:
     """A float constant's elements as a flat array; one element if they are all the same."""
     if (value := splat_value(op)) is not None:
         return np.array([value])
@@ -73,15 +73,15 @@ def float_elements(op: Any) -> Any:
     return np.array(re.findall(r"-?\d+\.\d+(?:[eE][-+]?\d+)?", text), float)
 
 
-def body_ops(region: Any) -> list[Any]:
+def body_ops(region: ir.Region) -> list[Any]:
     return [op.operation for op in region.blocks[0].operations]
 
 
-def is_used(op: Any) -> bool:
+def is_used(op: ir.Operation) -> bool:
     return any(True for result in op.results for _ in result.uses)
 
 
-def producer(value: Any) -> Any:
+def producer(value: ir.Value) -> Any:
     """The op that makes `value`, or None for a block's argument."""
     owner = value.owner
     return None if isinstance(owner, ir.Block) else owner.operation
@@ -91,7 +91,7 @@ def all_ops(root: Any) -> list[Any]:
     """Each op comes before those in its regions."""
     ops = []
 
-    def collect(op: Any) -> Any:
+    def collect(op: ir.Operation) -> Any:
         ops.append(op)
         return advance
 
@@ -100,7 +100,7 @@ def all_ops(root: Any) -> list[Any]:
     return ops
 
 
-def frames_of(op: Any) -> list[tuple[str, int]]:
+def frames_of(op: ir.Operation) -> list[tuple[str, int]]:
     """(file, line), innermost first. MLIR prints a byte outside ASCII as a backslash and hex."""
 
     def unescaped(text: str) -> str:
@@ -111,11 +111,11 @@ def frames_of(op: Any) -> list[tuple[str, int]]:
     return [(unescaped(file), int(line)) for file, line in frames]
 
 
-def source_line(op: Any) -> str | None:
+def source_line(op: ir.Operation) -> str | None:
     return user_line(frames_of(op))
 
 
-def clone(module: Any) -> Any:
+def clone(module: ir.Module) -> Any:
     # Operation.clone gives an op, and JAX's compiler takes only a Module.
     copy = ir.Module.create(module.operation.location)
     for name, value in attributes_of(module.operation).items():

@@ -207,7 +207,7 @@ def _read(node: Node) -> _Window | None:
     return _window(shape, integers(node.op, "start_indices"), node.type.shape)
 
 
-def _written(op: Any, name: str, operands: Sequence[Node]) -> _Window | None:
+def _written(op: ir.Operation, name: str, operands: Sequence[Node]) -> _Window | None:
     shape = operands[0].type.shape
     if name == "dynamic_update_slice":
         return _window(shape, map(_start, operands[2:]), operands[1].type.shape)

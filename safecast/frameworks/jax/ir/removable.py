@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from jaxlib.mlir import ir
+
 from safecast.frameworks.jax.ir.dtypes import bits, integer_range, is_integer
 from safecast.frameworks.jax.ir.ops import producer
 from safecast.frameworks.jax.vocabulary import MOVEMENT
@@ -31,7 +33,7 @@ _GROWING = ("broadcast_in_dim", "concatenate", "pad")
 _REARRANGING = frozenset((*MOVEMENT, "reduce", "reduce_window", "sort"))
 
 
-def remainder_of(graph: Graph, op: Any, name: str) -> list[Any]:
+def remainder_of(graph: Graph, op: ir.Operation, name: str) -> list[Any]:
     """The values that may stand for the op's result, element for element, once it is gone."""
     if name in _NEUTRAL:
         left, right = op.operands
@@ -60,7 +62,7 @@ def remainder_of(graph: Graph, op: Any, name: str) -> list[Any]:
     return []
 
 
-def rearranged_by(graph: Graph, op: Any, name: str) -> list[Any]:
+def rearranged_by(graph: Graph, op: ir.Operation, name: str) -> list[Any]:
     """The values whose very elements the op's result may hold: all of them, in some order."""
     if name not in _REARRANGING or len(op.results) != 1:
         return []

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.ir.dtypes import is_float
 from safecast.frameworks.jax.ir.inlined import EITHER, Node
@@ -35,7 +36,7 @@ _SPANNING = ("all_reduce", "reduce_scatter")  # over the replicas of a pmap too
 _SPREADING = (*RESHAPING, *tagged("annotation"), "convert", "is_finite", "maximum", "select")
 
 
-def trait(graph: Graph, op: Any, name: str) -> Attribute:
+def trait(graph: Graph, op: ir.Operation, name: str) -> Attribute:
     """Numbers, or words in lower case; empty if the op has no such attribute."""
     if name in _DERIVED:
         derived = _DERIVED[name](graph, op)
@@ -50,12 +51,12 @@ def trait(graph: Graph, op: Any, name: str) -> Attribute:
     return words[-1:] if text.startswith("#") else words  # an enum comes after its type
 
 
-def _value(graph: Graph, op: Any) -> Attribute:
+def _value(graph: Graph, op: ir.Operation) -> Attribute:
     value = splat_value(op)
     return () if value is None else (value,)
 
 
-def _magnitude(graph: Graph, op: Any) -> Attribute:
+def _magnitude(graph: Graph, op: ir.Operation) -> Attribute:
     """Of a float constant: the least and greatest size of its finite, non-zero elements."""
     if name_of(op) != "constant" or not is_float(graph.type_of(op.results[0]).dtype):
         return ()
@@ -64,7 +65,7 @@ def _magnitude(graph: Graph, op: Any) -> Attribute:
     return (float(sizes.min()), float(sizes.max())) if sizes.size else ()
 
 
-def _reducer(graph: Graph, op: Any) -> Attribute:
+def _reducer(graph: Graph, op: ir.Operation) -> Attribute:
     if not len(op.regions):
         return ()
     *computing, _ = body_ops(op.regions[len(op.regions) - 1])
@@ -75,12 +76,12 @@ def _reducer(graph: Graph, op: Any) -> Attribute:
     return [name_of(computing[0]) + "_of_one" * _same_operands(graph, computing[0])]
 
 
-def _counter_step(graph: Graph, op: Any) -> Attribute:
+def _counter_step(graph: Graph, op: ir.Operation) -> Attribute:
     counter = graph.counter(op) if name_of(op) == "while" else None
     return () if counter is None else (UNKNOWN if math.isnan(counter.step) else counter.step,)
 
 
-def _divisor(graph: Graph, op: Any) -> Attribute:
+def _divisor(graph: Graph, op: ir.Operation) -> Attribute:
     places = graph.inlined.uses.get(op, ())
     if places and all(len(own) == 2 and _avoids_zero(graph, own[1]) for own in places):
         return ()
@@ -103,14 +104,14 @@ def _avoids_zero(graph: Graph, node: Node) -> bool:
     return n.may_be(test.operands[0]) and zero == 0 and one == 1
 
 
-def _is_by_power_of_two(graph: Graph, op: Any) -> bool:
+def _is_by_power_of_two(graph: Graph, op: ir.Operation) -> bool:
     """Such a product or quotient does not round."""
     factors = {"divide": slice(1, 2), "multiply": slice(2)}.get(name_of(op), slice(0))
     numbers = (graph.constant(value) for value in list(op.operands)[factors])
     return any(number and abs(math.frexp(number)[0]) == 0.5 for number in numbers)
 
 
-def _same_operands(graph: Graph, op: Any) -> bool:
+def _same_operands(graph: Graph, op: ir.Operation) -> bool:
     """True for one value, and for two that XLA may merge."""
     operands = list(op.operands)
     if len(operands) != 2 or operands[0] == operands[1]:
@@ -128,28 +129,28 @@ def _may_be_equal(graph: Graph, left: Any, right: Any) -> bool:
     return a is not None and b is not None and a.name == b.name
 
 
-def _is_foldable(graph: Graph, op: Any) -> bool:
+def _is_foldable(graph: Graph, op: ir.Operation) -> bool:
     """Somewhere that it is used, all operands are computed from constants alone."""
     places = graph.inlined.uses.get(op, ())
     return any(all(node.is_foldable for node in operands) for operands in places)
 
 
-def _may_fold(graph: Graph, op: Any) -> bool:
+def _may_fold(graph: Graph, op: ir.Operation) -> bool:
     places = graph.inlined.uses.get(op, ())
     return any(all(node.may_fold for node in operands) for operands in places)
 
 
-def _consequence(graph: Graph, op: Any) -> Attribute:
+def _consequence(graph: Graph, op: ir.Operation) -> Attribute:
     nodes = graph.inlined.made.get(op, ())
     return list({word for node in nodes for word in graph.consequences.of(node)})
 
 
-def _first_operands(graph: Graph, op: Any) -> list[Bounds]:
+def _first_operands(graph: Graph, op: ir.Operation) -> list[Bounds]:
     firsts = (operands[0] for operands in graph.inlined.uses.get(op, ()) if operands)
     return list(map(graph.estimator.bounds, firsts))
 
 
-def _with_constant(graph: Graph, op: Any) -> Attribute:
+def _with_constant(graph: Graph, op: ir.Operation) -> Attribute:
     """The least and greatest size of the one operand that is computed from constants alone."""
     sizes = (
         graph.estimator.bounds(x)
@@ -161,7 +162,7 @@ def _with_constant(graph: Graph, op: Any) -> Attribute:
     return [end for x in sizes if x.greatest for end in (x.least, x.greatest)]
 
 
-def _scales(graph: Graph, op: Any) -> bool:
+def _scales(graph: Graph, op: ir.Operation) -> bool:
     """A product with a constant or a scalar, or a quotient by one. XLA regroups chains of these."""
 
     def is_factor(node: Node) -> bool:
@@ -176,7 +177,7 @@ def _scales(graph: Graph, op: Any) -> bool:
     )
 
 
-def _common_factor(graph: Graph, op: Any) -> Attribute:
+def _common_factor(graph: Graph, op: ir.Operation) -> Attribute:
     """The size of a power of two by which both operands were scaled, in a product or quotient."""
     from safecast.frameworks.jax.ir.consequence import upstream
 
@@ -196,7 +197,7 @@ def _common_factor(graph: Graph, op: Any) -> Attribute:
     return sorted({size for left, right in places for size in factors(left) & factors(right)})
 
 
-def _counts_from_negative_zero(graph: Graph, op: Any) -> bool:
+def _counts_from_negative_zero(graph: Graph, op: ir.Operation) -> bool:
     tensor = graph.type_of(op.results[0]) if name_of(op) == "constant" else None
     if not (tensor and is_float(tensor.dtype) and len(tensor.shape) == 1 < tensor.size):
         return False
@@ -204,7 +205,7 @@ def _counts_from_negative_zero(graph: Graph, op: Any) -> bool:
     return bool(np.array_equal(elements, np.arange(tensor.size)) and np.signbit(elements[0]))
 
 
-def _overwrites_its_source(graph: Graph, op: Any) -> bool:
+def _overwrites_its_source(graph: Graph, op: ir.Operation) -> bool:
     from safecast.frameworks.jax.ir.overlap import is_done_in_place
 
     return (
@@ -214,22 +215,22 @@ def _overwrites_its_source(graph: Graph, op: Any) -> bool:
     )
 
 
-def _is_dead(graph: Graph, op: Any) -> bool:
+def _is_dead(graph: Graph, op: ir.Operation) -> bool:
     return not is_used(op) and not any(graph.name(inner) in _EFFECTFUL for inner in graph.held(op))
 
 
-def _is_straight(graph: Graph, op: Any) -> bool:
+def _is_straight(graph: Graph, op: ir.Operation) -> bool:
     """What `op` holds may run where it was not asked for: it ends, and has no effects."""
     return not any(graph.name(inner) in (*_EFFECTFUL, "while") for inner in graph.held(op))
 
 
-def _holds_open_loop(graph: Graph, op: Any) -> bool:
+def _holds_open_loop(graph: Graph, op: ir.Operation) -> bool:
     """It holds a loop that XLA cannot unroll or drop."""
     loops = (inner for inner in graph.held(op) if name_of(inner) == "while")
     return any(is_used(loop) and graph.counter(loop) is None for loop in loops)
 
 
-def _padding_looks_idle(graph: Graph, op: Any) -> bool:
+def _padding_looks_idle(graph: Graph, op: ir.Operation) -> bool:
     """Along an axis that is padded in front, there is one window, or all span its very length."""
     if name_of(op) != "reduce_window":
         return False
@@ -244,27 +245,27 @@ def _padding_looks_idle(graph: Graph, op: Any) -> bool:
     )
 
 
-def _windows_overlap(graph: Graph, op: Any) -> bool:
+def _windows_overlap(graph: Graph, op: ir.Operation) -> bool:
     sizes = integers(op, "window_dimensions", ())
     strides = integers(op, "window_strides", [1] * len(sizes))
     return any(size > stride for size, stride in zip(sizes, strides, strict=False))
 
 
-def _pads_unit_axis(graph: Graph, op: Any) -> bool:
+def _pads_unit_axis(graph: Graph, op: ir.Operation) -> bool:
     if name_of(op) != "pad":
         return False
     shapes = (graph.type_of(value).shape for value in (op.operands[0], op.results[0]))
     return any(before == 1 < after for before, after in zip(*shapes, strict=True))
 
 
-def _has_idle_stride(graph: Graph, op: Any) -> bool:
+def _has_idle_stride(graph: Graph, op: ir.Operation) -> bool:
     if name_of(op) != "slice":
         return False
     axes = zip(integers(op, "strides"), graph.type_of(op.results[0]).shape, strict=True)
     return any(length == 1 < stride for stride, length in axes)
 
 
-def _reduced_length(graph: Graph, op: Any) -> Attribute:
+def _reduced_length(graph: Graph, op: ir.Operation) -> Attribute:
     if name_of(op) == "reduce_window":
         return (math.prod(integers(op, "window_dimensions", ())),)
     if name_of(op) != "reduce":
@@ -273,7 +274,7 @@ def _reduced_length(graph: Graph, op: Any) -> Attribute:
     return (before // max(after, 1),)
 
 
-def _shifts_softmax(graph: Graph, op: Any) -> bool:
+def _shifts_softmax(graph: Graph, op: ir.Operation) -> bool:
     """The result only shifts numbers whose exponentials are summed, so their NaN spreads anyway."""
     ends = _users(op, _SPREADING)
     shifts = [end for end in ends if name_of(end) == "subtract"]
@@ -282,7 +283,7 @@ def _shifts_softmax(graph: Graph, op: Any) -> bool:
     return is_summed and all(name_of(end) in ("add", "subtract") for end in ends)
 
 
-def _users(op: Any, through: Collection[str] = ("convert",)) -> set[Any]:
+def _users(op: ir.Operation, through: Collection[str] = ("convert",)) -> set[Any]:
     found, pending = set[Any](), [op]
     while pending:
         users = {use.owner.operation for result in pending.pop().results for use in result.uses}

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from safecast.frameworks.jax.run.judge.bounded import is_inexact, precision_of
+from safecast.frameworks.jax.run.literals import Array
 from safecast.judge import RIGHT, Verdict
 from safecast.judge.tolerance import TOLERANCES
 
@@ -20,7 +21,7 @@ _NUDGES = {"bfloat16": (1, 2), "float16": (2, 4), "float32": (8, 32), "float64":
 """In last places."""
 
 
-def is_constant(x: Any) -> bool:
+def is_constant(x: Array) -> bool:
     """True if it holds one value throughout, or is a lone zero."""
     flat = x.reshape(-1)
     if flat.size < 2:
@@ -43,20 +44,20 @@ def _slabs(*arrays: Any) -> Iterator[list[Any]]:
         yield [flat[start : start + _SLAB].astype(working, copy=False) for flat in flats]
 
 
-def _gap(a: Any, b: Any) -> Any:
+def _gap(a: Array, b: Array) -> Any:
     """Infinite where one is NaN or infinite and the other is not, or where integers differ."""
     is_same = (a == b) | ((a != a) & (b != b))
     gap = np.fmin(np.abs(a - b), np.inf) if a.dtype.kind in "fc" else np.inf
     return np.where(is_same, 0, gap)
 
 
-def _typical(x: Any) -> float:
+def _typical(x: Array) -> float:
     sample = np.abs(x.reshape(-1)[:: x.size // 1009 + 1].astype(np.complex128))
     sizes = sample[np.isfinite(sample) & (sample > 0)]
     return float(np.median(sizes)) if sizes.size else 0.0
 
 
-def _beyond(got: Any, want: Any, rounding: str, noise: float = 0, *others: Any) -> int:
+def _beyond(got: Array, want: Array, rounding: str, noise: float = 0, *others: Any) -> int:
     """How many elements differ by more than their last places, the noise, and the others do."""
     share = _TOLERANCE.share(precision_of(rounding).eps, rounding)
     typical, count = None, 0
@@ -88,7 +89,7 @@ def nudges(rounding: str) -> list[float]:
     return [places * precision_of(rounding).eps for places in _NUDGES[rounding]]
 
 
-def nudged(x: Any, size: float) -> Any:
+def nudged(x: Array, size: float) -> Any:
     """With a low bit of each element flipped. Round numbers stay, as nothing rounded them."""
     if not is_inexact(x.dtype.name) or x.dtype.itemsize < 2:
         return x

@@ -119,7 +119,7 @@ def read_source(source: str, types: Sequence[TensorType]) -> Block:
     return read(jax.jit(scope["f"], keep_unused=True).lower(*_shapes(types)).as_text(), None)
 
 
-def matching_in(module: Any, devices: int, rules: Sequence[Rule]) -> list[str]:
+def matching_in(module: ir.Module, devices: int, rules: Sequence[Rule]) -> list[str]:
     module.operation.attributes["mhlo.num_partitions"] = ir.Attribute.parse(f"{devices} : i32")
     return list(dict.fromkeys(rule.id for _, rule in Matcher(rules).find(Graph(module))))
 

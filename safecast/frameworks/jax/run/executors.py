@@ -8,9 +8,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxlib.mlir import ir
 
 from safecast._errors import error_summary
 from safecast.frameworks.jax import private
+from safecast.frameworks.jax.private import Executable
 from safecast.frameworks.jax.run import module_edits, variants
 from safecast.frameworks.jax.run.callbacks import CallbackReplay
 from safecast.frameworks.jax.run.comparison import Arrays
@@ -55,7 +57,7 @@ class Snapshot:
 @dataclass(frozen=True, eq=False)
 class Executor:
     variant: Variant
-    executable: Any = None
+    executable: Executable = None
     numpy_runner: NumpyRunner | None = None
 
     @property
@@ -107,7 +109,7 @@ class Executors:
             return "it has effects that cannot be held back"
         return "it draws from XLA's own random state" if "rng" in self.lowered.names else ""
 
-    def usual(self, module: Any) -> Executor:
+    def usual(self, module: ir.Module) -> Executor:
         self._built[USUAL] = Executor(USUAL, self.request(module, self.lowered.options))
         return self._built[USUAL]
 

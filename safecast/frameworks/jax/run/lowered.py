@@ -12,23 +12,24 @@ from jaxlib.mlir import ir, passmanager
 
 from safecast.frameworks.jax.ir.dtypes import bits, is_complex, is_float, type_of
 from safecast.frameworks.jax.ir.ops import all_ops, attribute, clone, name_of, source_line
+from safecast.frameworks.jax.private import CompileOptions
 
 CALLBACK_TARGET = "python_cpu_callback"
 _DONATION = ("tf.aliasing_output", "jax.buffer_donor")
 
 
-def main_of(module: Any) -> Any:
+def main_of(module: ir.Module) -> Any:
     return ir.SymbolTable(module.operation)["main"].operation
 
 
-def bytecode_of(module: Any) -> bytes:
+def bytecode_of(module: ir.Module) -> bytes:
     file = io.BytesIO()
     module.operation.write_bytecode(file)
     return file.getvalue()
 
 
 class Lowered:
-    def __init__(self, module: Any, options: Any) -> None:
+    def __init__(self, module: ir.Module, options: CompileOptions) -> None:
         with module.context, ir.Location.unknown():
             self.module = clone(module)  # constants are shared, not copied
         self.options = options

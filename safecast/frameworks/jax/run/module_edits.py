@@ -25,7 +25,7 @@ _TURNS = TensorType("int32", ())
 _WORK_OF_A_LOOP, _LEAST_TURNS = 10**10, 1000
 
 
-def edited(module: Any, *edits: Edit) -> Any:
+def edited(module: ir.Module, *edits: Edit) -> Any:
     if not edits:
         return module
     with module.context, ir.Location.unknown():
@@ -36,7 +36,7 @@ def edited(module: Any, *edits: Edit) -> Any:
     return copy
 
 
-def unshard(module: Any) -> None:
+def unshard(module: ir.Module) -> None:
     """Leaves the program for one device, which is what its shardings must not change."""
     graph, gone = Graph(module), []
     for op in reversed(graph.ops):
@@ -58,7 +58,7 @@ def unshard(module: Any) -> None:
     graph.erase(gone)
 
 
-def hollow_out(module: Any) -> None:
+def hollow_out(module: ir.Module) -> None:
     """Leaves the signature alone, for JAX to hold while the program is run by other means."""
     graph, main = Graph(module), main_of(module)
     *computing, returning = body_ops(main.regions[0])
@@ -70,7 +70,7 @@ def hollow_out(module: Any) -> None:
     graph.erase(reversed(computing))
 
 
-def bound_loops(module: Any) -> None:
+def bound_loops(module: ir.Module) -> None:
     """A loop that waits for the last bit to settle may never end when it rounds otherwise."""
     graph = Graph(module)
     loops = [op for op in graph.ops if name_of(op) == "while" and graph.counter(op) is None]
@@ -106,7 +106,7 @@ def _add_counter(site: Site, most_turns: int) -> list[Any]:
     return [body, loop]
 
 
-def masked_products(module: Any) -> list[tuple[Any, int]]:
+def masked_products(module: ir.Module) -> list[tuple[Any, int]]:
     """Each product of floats and booleans, with the position of the latter."""
     graph, verdicts = Graph(module), dict[Any, bool]()
     return [
@@ -118,7 +118,7 @@ def masked_products(module: Any) -> list[tuple[Any, int]]:
     ]
 
 
-def select_by_masks(module: Any) -> None:
+def select_by_masks(module: ir.Module) -> None:
     """XLA makes `x * mask` a select, so a masked NaN gives 0. Programs rely on that."""
     graph = Graph(module)
     for op, position in masked_products(module):
@@ -127,8 +127,8 @@ def select_by_masks(module: Any) -> None:
         site.set_operand(1 - position, site.operands[1 - position].unless(is_off, 0))
 
 
-def _is_mask(graph: Graph, value: Any, verdicts: dict[Any, bool]) -> bool:
-    def step(value: Any) -> list[Any] | None:
+def _is_mask(graph: Graph, value: ir.Value, verdicts: dict[Any, bool]) -> bool:
+    def step(value: ir.Value) -> list[Any] | None:
         if sources := graph.aliases(value):
             return sources
         op = producer(value)

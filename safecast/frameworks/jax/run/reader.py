@@ -36,7 +36,7 @@ def read(bytecode: bytes, line: str | None) -> Block:
 
 
 class _Reader:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: ir.Module) -> None:
         self.functions = {
             ir.StringAttr(op.attributes["sym_name"]).value: op.operation
             for op in module.body.operations
@@ -78,7 +78,7 @@ class _Reader:
         return split if split and split.mesh == self._mesh else None
 
     def block(
-        self, region: Any, scope: dict[Any, Value], line: str | None, carried: Sequence[Value]
+        self, region: ir.Region, scope: dict[Any, Value], line: str | None, carried: Sequence[Value]
     ) -> Block:
         params = _define(region.blocks[0].arguments, scope, carried)
         ops: list[Op] = []
@@ -86,7 +86,7 @@ class _Reader:
         return Block(_tensors(params), tuple(ops), _tensors(results))
 
     def _inline(
-        self, region: Any, scope: dict[Any, Value], outer_line: str | None, ops: list[Op]
+        self, region: ir.Region, scope: dict[Any, Value], outer_line: str | None, ops: list[Op]
     ) -> list[Value]:
         *body, terminator = body_ops(region)
         for op in body:
@@ -133,7 +133,7 @@ class _Reader:
                     )
         return [scope[operand] for operand in terminator.operands]
 
-    def _line(self, op: Any, outer_line: str | None) -> str | None:
+    def _line(self, op: ir.Operation, outer_line: str | None) -> str | None:
         location = str(op.location)
         if location not in self._lines:
             self._lines[location] = user_line(x for x in frames_of(op) if _is_users(x[0]))
@@ -146,7 +146,7 @@ def _is_users(file: str) -> bool:
     return os.path.exists(file) and not any(folder in file for folder in _LIBRARY_FOLDERS)
 
 
-def _attributes(op: Any) -> dict[str, str]:
+def _attributes(op: ir.Operation) -> dict[str, str]:
     """Those with a dialect's prefix are annotations, which may hold the user's names."""
     if op.name.endswith(".constant"):
         return {}
@@ -154,7 +154,7 @@ def _attributes(op: Any) -> dict[str, str]:
     return {n.name: str(n.attr) for n in named if "." not in n.name or "backend_config" in n.name}
 
 
-def _literal(op: Any) -> Array:
+def _literal(op: ir.Operation) -> Array:
     tensor = type_of(op.result)
     if tensor.dtype.startswith("complex"):
         # Fetching such an attribute aborts some releases of MLIR's bindings.

@@ -10,6 +10,7 @@ from typing import Any
 from safecast.frameworks.jax import private
 from safecast.frameworks.jax.guard.hook import IS_RECOMPILE
 from safecast.frameworks.jax.guard.remedies.program import Options, disable_passes
+from safecast.frameworks.jax.private import CompileOptions
 from safecast.frameworks.jax.run import module_edits
 from safecast.frameworks.jax.run.lowered import Lowered
 from safecast.frameworks.jax.run.switches import LOOP_PASSES, NO_LIBRARIES, PLAIN_PASSES, SIMPLIFIER
@@ -26,7 +27,7 @@ class Variant:
     is_alone: bool = False
     """On one device, whatever the program's shardings."""
 
-    def options(self, users: Any) -> Options:
+    def options(self, users: CompileOptions) -> Options:
         options = Options(users)
         if self.passes_off:
             disable_passes(options, self.passes_off)

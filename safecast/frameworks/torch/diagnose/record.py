@@ -16,6 +16,7 @@ from safecast.diagnose.recorder import ProgramHandle, Recorder
 from safecast.diagnose.recording import COMPILING
 from safecast.frameworks.torch import private, tap
 from safecast.frameworks.torch.ir.calls import flattened, op_name
+from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run import graph, kernels, reader
 from safecast.frameworks.torch.run.program import Program, Statement
 from safecast.frameworks.torch.run.snapshot import is_ordinary
@@ -120,7 +121,9 @@ class KernelTap(private.DispatchMode):  # type: ignore[misc]
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         options, recorder = kwargs or {}, self._recorder
         values = flattened([*args, *options.values()])
         tensors = [x for x in values if torch.is_tensor(x)]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from safecast._errors import warn_unguarded
@@ -24,6 +25,7 @@ from safecast.frameworks.torch.ir.fx_view import (
     line_of,
     node_name,
 )
+from safecast.frameworks.torch.private import Operator
 from safecast.table import Rule
 from safecast.table.graph import GraphView
 
@@ -42,7 +44,7 @@ class Match(NamedTuple):
 class Compilation:
     guard: Guard
     stages: Stages
-    module: Any
+    module: GraphModule
     cures: bool
     users_options: Mapping[str, Any]
     matches: set[Match] = field(default_factory=set)
@@ -132,7 +134,7 @@ class Compilation:
         forward: Callable[..., Any] = self.module.forward
         return forward
 
-    def opaque(self, op: Any, arguments: Any, options: Any, *, to_kernel: bool) -> Any:
+    def opaque(self, op: Operator, arguments: Any, options: Any, *, to_kernel: bool) -> Any:
         opaque = OpaqueOp.of(op, arguments, options, to_kernel=to_kernel)
         self.opaque_ops.add(opaque)
         return opaque.define()

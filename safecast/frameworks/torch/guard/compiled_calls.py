@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.graph import Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.compilation import Compilation
@@ -121,7 +122,7 @@ class _Watcher:
         return ForwardCall(self, held, [bases[n] for n in tensors], versions, has_hooks)
 
 
-def _backward(original: Function, node: Any, *cotangents: Any) -> Any:
+def _backward(original: Function, node: Node, *cotangents: Any) -> Any:
     if (call := getattr(node, _CALL, None)) is None:
         return original(node, *cotangents)
     # Under hooks, as of a checkpoint, eager autograd checks no version either.
@@ -135,7 +136,7 @@ def _backward(original: Function, node: Any, *cotangents: Any) -> Any:
     return original(node, *cotangents)
 
 
-def _holds_any(node: Any, tensors: list[Any]) -> bool:
+def _holds_any(node: Node, tensors: list[Any]) -> bool:
     def addresses(values: Sequence[Any]) -> set[int]:
         plain = (x for x in values if type(x) in (torch.Tensor, torch.nn.Parameter))
         return {x.untyped_storage().data_ptr() for x in plain if x.layout == torch.strided} - {0}

@@ -10,7 +10,7 @@ import torch
 
 from safecast.frameworks.torch.guard.remedies.convolution import CHANNEL_BLOCK, pad_channels
 from safecast.frameworks.torch.ir.calls import type_of
-from safecast.frameworks.torch.private import CPU_KEY, Function
+from safecast.frameworks.torch.private import CPU_KEY, Function, Operator
 from safecast.table.graph import SingleOp
 
 # Each forward op, and where its input and weight are. Bias, padding, stride, dilation and groups
@@ -82,7 +82,7 @@ class Padding:
 
         return kernel
 
-    def around(self, op: Any, *arguments: Any) -> Function | None:
+    def around(self, op: Operator, *arguments: Any) -> Function | None:
         """What stands in a graph for `convolution` or its backward op, if the call is at risk."""
         if op is torch.ops.aten.convolution.default:
             _, weight, _, stride, _, dilation, transposed, _, groups = arguments

@@ -19,7 +19,7 @@ from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.convolutions import Padding
 from safecast.frameworks.torch.guard.eager import GuardedKernel, Screen, forms_of
 from safecast.frameworks.torch.guard.stages import Stages
-from safecast.frameworks.torch.private import CPU_KEY, Function
+from safecast.frameworks.torch.private import CPU_KEY, Function, Operator
 
 Place = tuple[Any, str]
 """An op and a dispatch key."""
@@ -76,7 +76,7 @@ class Dispatcher:
             fronts[op, key] = lambda arguments, options: True, layer(below)
         return fronts
 
-    def _slot(self, op: Any, key: str) -> _Slot:
+    def _slot(self, op: Operator, key: str) -> _Slot:
         if (op, key) not in self._slots:
             behind = private.kernel_behind(op, key)
             if private.parameter_types(op)[:2] == [("self", "Tensor"), ("other", "Tensor")]:
@@ -124,7 +124,7 @@ def _wrapped(number: Any, beside: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _scalar(number: Any, dtype: Any) -> Any:
+def _scalar(number: Any, dtype: torch.dtype) -> Any:
     """By way of a cast, which is how a kernel takes a number that does not fit."""
     exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
     return torch.tensor(number, dtype=exact, device="cpu").to(dtype)

@@ -15,7 +15,7 @@ from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.remedies.kernels import SCREENS, Arguments, Kernel
 from safecast.frameworks.torch.guard.stages import Stages, remedy_of
 from safecast.frameworks.torch.ir.calls import FROM_DATA, Call, named_arguments
-from safecast.frameworks.torch.private import Function
+from safecast.frameworks.torch.private import Function, Operator
 from safecast.table import Pattern, Rule
 
 Screen = Callable[[tuple[Any, ...], Arguments], bool]
@@ -32,11 +32,11 @@ def forms_of(name: str) -> Iterator[tuple[Any, Any]]:
     return ((op, pure[_inputs(op)]) for op in ops if _inputs(op) in pure)
 
 
-def _outs(op: Any) -> list[str]:
+def _outs(op: Operator) -> list[str]:
     return [p.name for p in private.schema(op).arguments if p.kwarg_only and p.alias_info]
 
 
-def _inputs(op: Any) -> tuple[tuple[str, str], ...]:
+def _inputs(op: Operator) -> tuple[tuple[str, str], ...]:
     return tuple(entry for entry in private.parameter_types(op) if entry[0] not in _outs(op))
 
 
@@ -46,7 +46,7 @@ def cured_kernel(kernel: Kernel, rules: Iterable[Rule]) -> Kernel:
     return kernel
 
 
-def call_by_name(op: Any, function: Function, given: Arguments) -> Any:
+def call_by_name(op: Operator, function: Function, given: Arguments) -> Any:
     parameters = private.schema(op).arguments
     arguments = [given[p.name] for p in parameters if not p.kwarg_only]
     return function(*arguments, **{p.name: given[p.name] for p in parameters if p.kwarg_only})
@@ -58,7 +58,7 @@ class GuardedKernel:
         guard: Guard,
         stages: Stages,
         name: str,
-        op: Any,
+        op: Operator,
         pure: Any,
         behind: Function,
         behind_pure: Function,

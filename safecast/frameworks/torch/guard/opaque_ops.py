@@ -19,6 +19,7 @@ import torch
 from safecast._errors import SafecastError
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import SYMBOLS, named_arguments, op_name
+from safecast.frameworks.torch.private import Operator
 
 CONCEALED: dict[Any, Any] = {}
 """Each opaque op that is to become its op again once the passes have run, and that op."""
@@ -38,7 +39,7 @@ class OpaqueOp(NamedTuple):
 
     @classmethod
     def of(
-        cls, op: Any, arguments: Sequence[Any], options: Mapping[str, Any], *, to_kernel: bool
+        cls, op: Operator, arguments: Sequence[Any], options: Mapping[str, Any], *, to_kernel: bool
     ) -> OpaqueOp:
         if not private.is_operator(op) or any(p.alias_info for p in private.schema(op).arguments):
             raise SafecastError(f"{op} is no op, or one that views or changes its operand")
@@ -56,7 +57,7 @@ def _library() -> Any:
     return torch.library.Library("safecast", "FRAGMENT")
 
 
-def _form_for_numbers(op: Any, opaque: Any) -> Any:
+def _form_for_numbers(op: Operator, opaque: Any) -> Any:
     """The overload that declares the numbers, if there is one: AOTInductor can call no other."""
     forms = [op, *private.overloads(op_name(op))] if op.namespace == "aten" else [op]
     wanted = private.parameter_types(opaque)

@@ -121,7 +121,9 @@ def _in_branch(function: Any) -> Any:
     return lambda *inputs: torch.cond(inputs[0].isnan().any(), branch, branch, inputs)
 
 
-def _run_call(probe: Probe, plain: Any, tested: Any, names: dict[str, Any]) -> str | None:
+def _run_call(
+    probe: Probe, plain: private.Function, tested: private.Function, names: dict[str, Any]
+) -> str | None:
     inputs, gradient = list(names.values()), probe.get("gradient", False)
     # If the plain function raises, then the probe is at fault, and its outcome is unknown.
     want = observe(plain, inputs, gradient=gradient)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from safecast.frameworks.torch.guard.probe_language import distinct
 from safecast.frameworks.torch.ir.calls import flattened
@@ -51,7 +52,7 @@ def observe(function: Callable[..., Any], inputs: Sequence[Any], *, gradient: bo
     return Observed(results, copies, list(gradients))
 
 
-def _copy(tensor: Any, storages: dict[int, Any]) -> Any:
+def _copy(tensor: Tensor, storages: dict[int, Any]) -> Any:
     storage = tensor.untyped_storage()
     storage = storages.setdefault(storage.data_ptr(), storage.clone())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -91,5 +92,5 @@ def difference(
     return None
 
 
-def _type(tensor: Any) -> str:
+def _type(tensor: Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)}"

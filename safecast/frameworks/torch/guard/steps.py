@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.compilation import CURRENT, Compilation
@@ -24,7 +25,7 @@ from safecast.frameworks.torch.guard.without_dispatcher import (
 from safecast.frameworks.torch.ir.aten_graph import AtenGraph
 from safecast.frameworks.torch.ir.calls import Call, named_arguments, op_name
 from safecast.frameworks.torch.ir.fx_view import graph_modules
-from safecast.frameworks.torch.private import Function
+from safecast.frameworks.torch.private import Function, Operator
 
 _RECORD = "safecast_record"
 _MATCHED = "safecast_matched"
@@ -43,7 +44,7 @@ def wrappers(stages: Stages) -> Mapping[str, Function]:
 
 
 def _decompose(
-    named: frozenset[str], original: Function, mode: Any, op: Any, arguments: Any, options: Any
+    named: frozenset[str], original: Function, mode: Any, op: Operator, arguments: Any, options: Any
 ) -> Any:
     """An op that is about to be decomposed is matched alone, since no graph will hold it."""
     compilation = CURRENT.get()
@@ -59,7 +60,7 @@ def _decompose(
 
 
 def _is_to_stay_whole(
-    compilation: Compilation, mode: Any, op: Any, arguments: Any, options: Any
+    compilation: Compilation, mode: Any, op: Operator, arguments: Any, options: Any
 ) -> bool:
     with compilation.fail_open():
         call = Call(op_name(op), named_arguments(op, arguments, options))
@@ -69,7 +70,7 @@ def _is_to_stay_whole(
     return False
 
 
-def _joint_passes(original: Function, module: Any, *arguments: Any, **options: Any) -> Any:
+def _joint_passes(original: Function, module: GraphModule, *arguments: Any, **options: Any) -> Any:
     """These are the first of Inductor's passes over ATen ops, for inference as well."""
     if (compilation := CURRENT.get()) is None:
         return original(module, *arguments, **options)
@@ -84,7 +85,7 @@ def _joint_passes(original: Function, module: Any, *arguments: Any, **options: A
         return _passes_then_reveal(original, module, *arguments, **options)
 
 
-def _cure_graph(compilation: Compilation, module: Any) -> None:
+def _cure_graph(compilation: Compilation, module: GraphModule) -> None:
     matches = compilation.find_in("graph", functools.partial(AtenGraph, module.graph))
     for node, rule in matches:
         if private.is_erased(node):  # another rule's cure stands in its place
@@ -99,7 +100,9 @@ def _cure_graph(compilation: Compilation, module: Any) -> None:
         module.recompile()
 
 
-def _passes_then_reveal(original: Function, module: Any, *arguments: Any, **options: Any) -> Any:
+def _passes_then_reveal(
+    original: Function, module: GraphModule, *arguments: Any, **options: Any
+) -> Any:
     result = original(module, *arguments, **options)
     if (compilation := CURRENT.get()) and compilation.opaque_ops:
         for part in graph_modules(module if result is None else result):
@@ -115,7 +118,7 @@ def _choose_saved(original: Function, graph: Any, nodes: Any, *rest: Any, **opti
 
 
 def compile_part(
-    compilation: Compilation, inner: Function, module: Any, *arguments: Any, **options: Any
+    compilation: Compilation, inner: Function, module: GraphModule, *arguments: Any, **options: Any
 ) -> Any:
     """Compiles the forward or the backward graph."""
     with compilation.fail_open():

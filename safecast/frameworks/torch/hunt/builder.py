@@ -42,7 +42,7 @@ class ProgramBuilder:
         self.inputs[name], self.live[name] = value, copies([value])[0][0]
         return name
 
-    def new(self, shape: Sequence[int], dtype: Any) -> str:
+    def new(self, shape: Sequence[int], dtype: torch.dtype) -> str:
         is_wild = self.is_wild and self.chance.random() < 0.6
         numbers = values.numbers(self.chance, shape, dtype, is_wild)
         return self.take(values.laid_out(self.chance, numbers))

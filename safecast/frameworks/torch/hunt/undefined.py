@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import flattened, named_arguments, op_name
+from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.arithmetic import is_inexact
 from safecast.frameworks.torch.run.snapshot import address
 
@@ -21,7 +23,9 @@ class Undefined(Exception):
 
 
 class RejectUndefined(private.DispatchMode):  # type: ignore[misc]
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name, given = op_name(op).removesuffix("_"), named_arguments(op, args, kwargs or {})
         if private.schema(op).is_mutable:
             _check_write(flattened(args[:1]), flattened(args[1:]))
@@ -56,7 +60,7 @@ def _check_write(targets: list[Any], sources: list[Any]) -> None:
                 raise Undefined("it reads what it writes")
 
 
-def _check_cast(source: Any, dtype: Any) -> None:
+def _check_cast(source: Any, dtype: torch.dtype) -> None:
     if dtype == torch.bool or dtype.is_floating_point or dtype.is_complex:
         return
     if is_inexact(source):
@@ -65,7 +69,7 @@ def _check_cast(source: Any, dtype: Any) -> None:
             raise Undefined("no such integer")
 
 
-def _check_places(op: Any, arguments: Any, given: dict[str, Any]) -> None:
+def _check_places(op: Operator, arguments: Any, given: dict[str, Any]) -> None:
     counts = torch.zeros(arguments[0].shape)
     if op_name(op).startswith("index_put"):
         torch.ops.aten.index_put_(counts, arguments[1], torch.ones(()), True)
@@ -77,5 +81,5 @@ def _check_places(op: Any, arguments: Any, given: dict[str, Any]) -> None:
         raise Undefined("it writes one element twice")
 
 
-def _has_ties(tensor: Any) -> bool:
+def _has_ties(tensor: Tensor) -> bool:
     return bool(tensor.isnan().any() or len(tensor.unique()) < tensor.numel())

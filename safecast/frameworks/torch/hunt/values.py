@@ -8,6 +8,7 @@ from random import Random
 from typing import Any
 
 import torch
+from torch import Tensor
 
 FLOATS = ("float32",) * 8 + ("float64", "bfloat16", "float16")
 INTEGERS = ("int64", "int64", "int32", "int16", "int8", "uint8", "uint8", "bool")
@@ -29,7 +30,7 @@ def shape(chance: Random, rank: int | None = None) -> list[int]:
     return sizes
 
 
-def numbers(chance: Random, sizes: Sequence[int], dtype: Any, is_wild: bool) -> Any:
+def numbers(chance: Random, sizes: Sequence[int], dtype: torch.dtype, is_wild: bool) -> Any:
     """Wild ones hold NaN, infinities or the ends of their dtype."""
     generator, count = torch.Generator().manual_seed(chance.getrandbits(32)), math.prod(sizes)
 
@@ -58,7 +59,7 @@ def numbers(chance: Random, sizes: Sequence[int], dtype: Any, is_wild: bool) -> 
     return flat.to(dtype).reshape(sizes)
 
 
-def laid_out(chance: Random, tensor: Any) -> Any:
+def laid_out(chance: Random, tensor: Tensor) -> Any:
     """The same values, at times with the axes in another order in memory, or with gaps."""
     style, rank = chance.random(), tensor.dim()
     if style < 0.65 or not rank:

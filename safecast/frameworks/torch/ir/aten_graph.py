@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import as_attribute, flattened, hint_of, truth
@@ -29,14 +30,14 @@ def _is_node(value: Any) -> bool:
     return isinstance(value, torch.fx.Node)
 
 
-def _viewed(node: Any) -> Any:
+def _viewed(node: Node) -> Any:
     """The node that this is a view of, or None."""
     name = node_name(node)
     is_view = name in VIEWS and (name != "getitem" or node_name(node.args[0]) in VIEWS)
     return node.args[0] if is_view else None
 
 
-def base(node: Any) -> Any:
+def base(node: Node) -> Any:
     while (viewed := _viewed(node)) is not None:
         node = viewed
     return node
@@ -56,7 +57,7 @@ def _same_shape(one: Any, other: Any) -> bool:
     return str(getattr(example(one), "shape", None)) == str(getattr(example(other), "shape", ()))
 
 
-def _before_casts(node: Any) -> Any:
+def _before_casts(node: Node) -> Any:
     """The value of the node's own dtype from which casts alone lead to it, or None."""
     dtype = example(node).dtype
     while node_name(node) == "convert_element_type":
@@ -111,7 +112,7 @@ class AtenGraph(FxView):
                 self._constants[node] = self._folded(node)
         return self._constants.get(value)
 
-    def _folded(self, node: Any) -> Any:
+    def _folded(self, node: Node) -> Any:
         name = node_name(node)
         if name in ("full", "scalar_tensor"):
             value = node.args[name == "full"]
@@ -126,7 +127,7 @@ class AtenGraph(FxView):
         is_constant = all(self._constants.get(x) is not None for x in inputs)
         return UNKNOWN if name in ELEMENTWISE and inputs and is_constant else None
 
-    def _copied(self, node: Any) -> Any:
+    def _copied(self, node: Node) -> Any:
         """The operand that the result is a mere copy of, so that a pass may put it in its place."""
         name, arguments = node_name(node), node.args
         if name in ("clone", "lift_fresh_copy"):
@@ -152,16 +153,16 @@ class AtenGraph(FxView):
                 return whole if whole is not None and _same_shape(node, whole) else None
         return None
 
-    def _sources(self, node: Any) -> Iterator[Any]:
+    def _sources(self, node: Node) -> Iterator[Any]:
         """The node's base, then what that is a copy of, and so on."""
         while _is_node(node):
             yield (node := base(node))
             node = self._copied(node)
 
-    def _source(self, node: Any) -> Any:
+    def _source(self, node: Node) -> Any:
         return [*self._sources(node)][-1]
 
-    def _root(self, node: Any) -> Any:
+    def _root(self, node: Node) -> Any:
         """The memory that a scatter would write to, were it and those before it done in place."""
         while node_name(node := self._source(node)) in SCATTERS:
             node = node.args[0]
@@ -207,7 +208,7 @@ class AtenGraph(FxView):
     def _written_back(self) -> dict[Any, None]:
         """The nodes whose elements end up in a changed input, each where it came from."""
 
-        def step(node: Any) -> Iterable[Any]:
+        def step(node: Node) -> Iterable[Any]:
             if node_name(node) in SCATTERS:
                 return [x for x in node.args[:2] if _is_node(x)]
             copied = self._copied(node)
@@ -239,16 +240,16 @@ class AtenGraph(FxView):
         return truth(operands and base(operands[0]) in self._write_backs)
 
 
-def _users(node: Any) -> Iterable[Any]:
+def _users(node: Node) -> Iterable[Any]:
     return [user for user in node.users if user.op != "output"]
 
 
-def _layout_text(node: Any) -> str:
+def _layout_text(node: Node) -> str:
     value = example(node)
     return f"{value.shape} {value.stride()}"
 
 
-def _fused(node: Any) -> Iterable[Any]:
+def _fused(node: Node) -> Iterable[Any]:
     """The operands that Inductor may read only when it computes the node's own consumer."""
     name = node_name(node)
     is_lazy = name in ELEMENTWISE or name in MOVING or _viewed(node) is not None
@@ -262,7 +263,7 @@ def _moved(values: Iterable[Any]) -> dict[Any, None]:
     return _reached(filter(_moves, _reached(values, _fused)), _fused)
 
 
-def _moves(node: Any) -> bool:
+def _moves(node: Node) -> bool:
     name = node_name(node)
     return name in MOVING or (_viewed(node) is not None and name not in _KEEP_ORDER)
 
@@ -292,11 +293,11 @@ def _is_offset(view: AtenGraph, op: Any) -> Attribute:
 def _follows_permutation(view: AtenGraph, op: Any) -> Attribute:
     """Inductor may lay out a buffer, or order a loop, as anything before it is laid out."""
 
-    def is_permuted(node: Any) -> bool:
+    def is_permuted(node: Node) -> bool:
         tensors = filter(torch.is_tensor, flattened([example(node)]))
         return node_name(node) == "convolution" or any(map(_is_permuted, tensors))
 
-    def sources(node: Any) -> Iterable[Any]:
+    def sources(node: Node) -> Iterable[Any]:
         return () if node_name(node) in ("addmm", "bmm", "mm") else node.all_input_nodes
 
     return truth(any(map(is_permuted, _reached(op.all_input_nodes, sources))))

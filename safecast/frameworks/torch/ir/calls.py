@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.vocabulary import ARGUMENTS
@@ -42,7 +43,7 @@ def named_arguments(
 
 
 @functools.cache
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -125,7 +126,7 @@ def hint_of(size: Any) -> int | None:
     return size if type(size) is int else size.node.hint
 
 
-def _layout(tensor: Any) -> list[str]:
+def _layout(tensor: Tensor) -> list[str]:
     if tensor.layout != torch.strided or tensor.is_nested:
         return []
     strides = [hint_of(stride) for stride in tensor.stride()]

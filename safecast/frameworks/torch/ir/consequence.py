@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from safecast.frameworks.torch.ir.fx_view import example, node_name, origin_of
 from safecast.frameworks.torch.vocabulary import ELEMENTWISE, MOVING, SCATTERS, VIEWS
@@ -38,7 +39,7 @@ class AtenConsequences:
                 for operand in filter(_is_float, op.all_input_nodes):
                     self._flags[operand] |= owed
 
-    def of(self, op: Any) -> list[str]:
+    def of(self, op: Node) -> list[str]:
         """The words of the attribute `consequence`."""
         is_cast = origin_of(op) == "to_copy"
         holds = {
@@ -49,14 +50,14 @@ class AtenConsequences:
         return [word for word in holds if holds[word]]
 
 
-def rounds(op: Any) -> bool:
+def rounds(op: Node) -> bool:
     """True if the result may have more bits than its dtype holds."""
     if node_name(op) == "convert_element_type":
         return _dtype(op.args[0]) not in (_dtype(op), torch.bool, torch.int8, torch.uint8)
     return node_name(op) not in _EXACT and not _is_inner_step(op)
 
 
-def _is_inner_step(op: Any) -> bool:
+def _is_inner_step(op: Node) -> bool:
     """Only the rest of its own decomposition reads it. ATen's kernel has it in float32."""
     if origin_of(op) == node_name(op):
         return False
@@ -64,16 +65,16 @@ def _is_inner_step(op: Any) -> bool:
     return len(calls) == 1
 
 
-def _dtype(node: Any) -> Any:
+def _dtype(node: Node) -> Any:
     value = example(node)
     return getattr(value[0] if isinstance(value, (list, tuple)) and value else value, "dtype", None)
 
 
-def _is_float(node: Any) -> bool:
+def _is_float(node: Node) -> bool:
     return bool(getattr(_dtype(node), "is_floating_point", False))
 
 
-def _owed(op: Any, own: int) -> int:
+def _owed(op: Node, own: int) -> int:
     """The flags of the operands, given those of the result."""
     name = node_name(op)
     if name in _TESTS:
@@ -113,7 +114,7 @@ def _upstream(start: Any, names: frozenset[str]) -> list[Any]:
     return found
 
 
-def _cancelled_by(op: Any) -> Iterator[Any]:
+def _cancelled_by(op: Node) -> Iterator[Any]:
     """The values on one side of a user's subtraction that are computed from the other side."""
     sides = [x for x in op.args[:2] if isinstance(x, torch.fx.Node)]
     if node_name(op) != "sub" or origin_of(op) != "sub" or len(sides) < 2:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule, Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import Call, flattened, named_arguments, op_name, type_of
@@ -22,7 +23,7 @@ def example(value: Any) -> Any:
     return [example(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
-def node_name(node: Any) -> str:
+def node_name(node: Node) -> str:
     if node.op not in ("call_function", "call_method"):
         return ""
     if private.is_operator(node.target):
@@ -30,7 +31,7 @@ def node_name(node: Any) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
-def origin_of(node: Any) -> str:
+def origin_of(node: Node) -> str:
     """The op whose decomposition made this one, without leading underscores."""
     origin = node.meta.get("original_aten")
     return (op_name(origin) if private.is_operator(origin) else node_name(node)).lstrip("_")
@@ -40,19 +41,19 @@ def _tensors(values: Any) -> list[Any]:
     return [x for x in flattened(example(list(values))) if torch.is_tensor(x)]
 
 
-def is_on_cpu(node: Any) -> bool:
+def is_on_cpu(node: Node) -> bool:
     """By its result, or if that is no tensor, by its operands."""
     return all(x.device.type == "cpu" for x in _tensors([node]) or _tensors(node.all_input_nodes))
 
 
-def runs_on_cpu(module: Any, inputs: Sequence[Any]) -> bool:
+def runs_on_cpu(module: GraphModule, inputs: Sequence[Any]) -> bool:
     """True if any of it does. Beside another device, scalars do not count."""
     tensors = _tensors([*inputs, *module.graph.nodes])
     ours = [x for x in tensors if x.device.type == "cpu"]
     return len(ours) == len(tensors) or any(x.dim() for x in ours)
 
 
-def graph_modules(module: Any) -> Iterator[Any]:
+def graph_modules(module: GraphModule) -> Iterator[Any]:
     """The graph, and those of its branches, loops and checkpoints."""
     return (part for part in module.modules() if isinstance(part, torch.fx.GraphModule))
 

@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import flattened, truth
@@ -20,11 +21,11 @@ _IN_PLACE_OPERATORS = frozenset({
 })  # fmt: skip
 
 
-def argument(node: Any, position: int, name: str, default: Any = None) -> Any:
+def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
-def written_by(node: Any) -> list[Any]:
+def written_by(node: Node) -> list[Any]:
     name = node_name(node)
     is_in_place = name.endswith("_") and name not in ("and_", "or_", "requires_grad_")
     if is_in_place or name in _IN_PLACE_OPERATORS or node.kwargs.get("inplace"):
@@ -32,7 +33,7 @@ def written_by(node: Any) -> list[Any]:
     return flattened([node.kwargs.get("out", ())])
 
 
-def storage_of(node: Any) -> Any:
+def storage_of(node: Node) -> Any:
     value = example(node)
     value = private.layers_of(value[0] if isinstance(value, (list, tuple)) and value else value)[-1]
     has_one = private.has_fake([value]) and value.layout == torch.strided
@@ -131,7 +132,7 @@ def _views_of(op: Any) -> list[Any]:
     return views
 
 
-def _leaves_autocast(op: Any, dtype: Any) -> bool:
+def _leaves_autocast(op: Any, dtype: torch.dtype) -> bool:
     """True if the op, or one in the region that it begins, is differentiated in another dtype."""
     nodes = [op]
     if node_name(op) == "_enter_autocast":

@@ -9,9 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import flattened, op_name
+from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.snapshot import address, wide
 from safecast.frameworks.torch.vocabulary import MOVING, VIEWS
 
@@ -45,11 +47,11 @@ _TABLE_LENGTH = 2**18 + 3
 _SAMPLE = 4096
 
 
-def plainly(op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+def plainly(op: Operator, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
     return op(*arguments, **options)
 
 
-def in_float64(op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+def in_float64(op: Operator, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """For a run whose inputs are widened."""
     if op_name(op) == "bitcast":
         raise NotImplementedError("bits have no wider form")
@@ -93,7 +95,7 @@ class Jitter:
         self._strength = strength
         self._generator = torch.Generator().manual_seed(seed)
 
-    def __call__(self, op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    def __call__(self, op: Operator, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
         name = op_name(op).removesuffix("_")
         if "empty" in name:
             return self._garbage(op(*arguments, **options))
@@ -143,7 +145,7 @@ class Jitter:
         dtype = torch.promote_types(value.dtype.to_real(), torch.float32)
         return table[start : start + count].view(value.shape).to(dtype) * unit
 
-    def _garbage(self, tensor: Any) -> Any:
+    def _garbage(self, tensor: Tensor) -> Any:
         """Memory that was never written may hold anything."""
         return tensor.fill_(math.nan if is_inexact(tensor) else self._strength > 0)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.run.observing import outputs_of
@@ -47,7 +48,7 @@ class BackwardPass:
             private.wrap_backward(node, _reviewing(outputs, inputs, count, review))
 
 
-def _sources(key: OutputKey, tensor: Any) -> list[tuple[OutputKey, tuple[Any, int]]]:
+def _sources(key: OutputKey, tensor: Tensor) -> list[tuple[OutputKey, tuple[Any, int]]]:
     """Where it may have left the compiled function: itself, written back, or as a view."""
     if tensor.grad_fn is None:
         return []

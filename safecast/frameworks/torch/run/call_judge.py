@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx import GraphModule
 
 from safecast._errors import SafecastError, SafecastWarning, error_summary
 from safecast.frameworks.torch.ir.calls import dtype_name
@@ -32,7 +34,7 @@ class CallJudge:
 
     def __init__(
         self,
-        module: Any,
+        module: GraphModule,
         snapshot: Snapshot,
         cotangents: Cotangents = None,
         *,
@@ -166,7 +168,7 @@ def _wrong(key: OutputKey, aspect: Aspect, words: str) -> Verdict:
     return Verdict("wrong result", f"{key} {words}", (Mismatch(key, aspect),))
 
 
-def _type(tensor: Any) -> str:
+def _type(tensor: Tensor) -> str:
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 

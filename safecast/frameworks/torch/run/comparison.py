@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from safecast.frameworks.torch.run.arithmetic import is_inexact, typical
 from safecast.frameworks.torch.run.snapshot import wide
@@ -35,7 +36,7 @@ def _distance(one: Any, other: Any) -> Any:
 class Difference:
     """Of one tensor. It starts with all elements, and each jittered run clears some."""
 
-    def __init__(self, got: Any, plain: Any) -> None:
+    def __init__(self, got: Tensor, plain: Tensor) -> None:
         self._got, self._plain = got, plain
         self._unit = self._floor = 0.0
         self.tolerance = tolerance = TOLERANCES[plain.device.type]["jittered roundings"]
@@ -57,7 +58,7 @@ class Difference:
             for got, plain in _chunks(self._got, self._plain)
         )
 
-    def allow_for(self, jittered: Any) -> None:
+    def allow_for(self, jittered: Tensor) -> None:
         """An element is explained if this run moved it about as far as the compiler did."""
         pooled = 0.0
         if is_inexact(jittered):
@@ -65,7 +66,7 @@ class Difference:
             one, other = (x.reshape(-1)[::step].to(wide(x.dtype)) for x in (jittered, self._plain))
             pooled = typical(one - other)
 
-        def slack(plain: Any, moved: Any) -> Any:
+        def slack(plain: Tensor, moved: Any) -> Any:
             return self._least_slack(plain) + self._margin * (_distance(moved, plain) + pooled)
 
         if self._places is not None:
@@ -118,10 +119,10 @@ class Difference:
                 error, size = error + int(distance.count_nonzero()), size + len(plain)
         return math.sqrt(error), math.sqrt(size)
 
-    def _least_slack(self, plain: Any) -> Any:
+    def _least_slack(self, plain: Tensor) -> Any:
         return plain.abs().nan_to_num_(0, 0) * self._unit + self._floor if self._unit else 0.0
 
-    def _at(self, tensor: Any) -> Any:
+    def _at(self, tensor: Tensor) -> Any:
         return tensor.reshape(-1)[self._places].to(wide(tensor.dtype))
 
     def _keep(self, chosen: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule, Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import SYMBOLS
@@ -26,7 +27,7 @@ _PURE_HIGHER_ORDER = {
 _EFFECTS = {"_print", "backward", "manual_seed", "print", "register_hook", "set_rng_state"}
 
 
-def copy_of(module: Any) -> Any:
+def copy_of(module: GraphModule) -> Any:
     """Inductor changes the graph that it is given."""
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
@@ -42,17 +43,17 @@ def copy_of(module: Any) -> Any:
     return torch.fx.GraphModule(parts, graph)
 
 
-def operations(module: Any) -> Iterator[Any]:
+def operations(module: GraphModule) -> Iterator[Any]:
     nodes = (node for part in graph_modules(module) for node in part.graph.nodes)
     return (node for node in nodes if node.op.startswith("call_"))
 
 
-def last_line(module: Any) -> str | None:
+def last_line(module: GraphModule) -> str | None:
     lines = (line_of(node.meta.get("stack_trace")) for node in reversed(module.graph.nodes))
     return next(filter(None, lines), None)
 
 
-def why_unchecked(module: Any) -> str | None:
+def why_unchecked(module: GraphModule) -> str | None:
     """Why running the graph once more might be noticed."""
     if any(True for _ in module.parameters()) or any(True for _ in module.buffers()):
         return "its graph holds tensors of its own"
@@ -67,7 +68,7 @@ def why_unchecked(module: Any) -> str | None:
     return None
 
 
-def _is_pure(node: Any) -> bool:
+def _is_pure(node: Node) -> bool:
     if node_name(node) in _EFFECTS:
         return False
     if node.op == "call_method":
@@ -88,14 +89,14 @@ def _package(function: Any) -> list[str]:
     return (getattr(home, "__module__", None) or "").split(".")
 
 
-def is_dynamic(module: Any) -> bool:
+def is_dynamic(module: GraphModule) -> bool:
     """True if sizes or numbers may differ from call to call."""
     values = [example(node) for node in module.graph.nodes]
     sizes = (size for x in values if torch.is_tensor(x) for size in (*x.shape, *x.stride()))
     return any(isinstance(x, SYMBOLS) for x in (*values, *sizes))
 
 
-def fingerprint(module: Any, inputs: Sequence[Any], options: Mapping[str, Any]) -> str:
+def fingerprint(module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> str:
     """The same in every process that would compile the same code."""
     distributed = torch.distributed
     facts = [
@@ -111,7 +112,7 @@ def fingerprint(module: Any, inputs: Sequence[Any], options: Mapping[str, Any]) 
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def _kind(node: Any, given: Any) -> object:
+def _kind(node: Node, given: Any) -> object:
     traced = example(node)
     if not torch.is_tensor(traced) or traced.layout != torch.strided or traced.is_nested:
         return type(given).__name__

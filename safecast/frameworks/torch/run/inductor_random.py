@@ -16,6 +16,7 @@ import torch
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import named_arguments, op_name
+from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.variants import compile_hidden
 
 _LEAST_COUNT = 64
@@ -23,14 +24,19 @@ _LEAST_COUNT = 64
 _OPTIONS = {"fallback_random": False, "compile_threads": 1}
 
 
-def may_draw(op: Any) -> bool:
+def may_draw(op: Operator) -> bool:
     """The fused kernels of attention and of RNNs have the tag, but no dropout on the CPU."""
     is_tagged = torch.Tag.nondeterministic_seeded in op.tags
     return is_tagged and "attention" not in op_name(op) and "rnn" not in op_name(op)
 
 
 def as_inductor(
-    op: Any, arguments: Sequence[Any], options: Mapping[str, Any], mode: Any, *, is_dropout: bool
+    op: Operator,
+    arguments: Sequence[Any],
+    options: Mapping[str, Any],
+    mode: Any,
+    *,
+    is_dropout: bool,
 ) -> Any:
     """NotImplemented if Inductor calls ATen's kernel too. `mode` computes what a draw is put to."""
     name, named = op_name(op), named_arguments(op, arguments, options)

@@ -12,6 +12,7 @@ import torch
 from safecast._errors import Inconclusive
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import flattened, op_name
+from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.arithmetic import is_inexact
 from safecast.frameworks.torch.run.program import ATTENTION
 from safecast.frameworks.torch.run.snapshot import copies, wide
@@ -29,7 +30,7 @@ _JITTERED_RUNS, _TOLERANCE = 3, TOLERANCES["cpu"]["float64 kernel"]
 
 
 @functools.cache
-def computes(op: Any) -> bool:
+def computes(op: Operator) -> bool:
     """False for what moves no number, or draws random ones."""
     if not private.is_operator(op) or op.namespace != "aten" or op.is_view:
         return False
@@ -40,7 +41,9 @@ def computes(op: Any) -> bool:
 class _Plainly(private.DispatchMode):  # type: ignore[misc]
     """Attention has one kernel for all dtypes, so it is written out."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         written_out = op_name(op) == ATTENTION and private.reference_decomposition(op)
         return (written_out or op)(*args, **(kwargs or {}))
 

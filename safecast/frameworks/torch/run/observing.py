@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.run.snapshot import Snapshot, address, copies, same_bits, span
@@ -125,5 +126,5 @@ def _gradients(
     }
 
 
-def zeros_for(tensor: Any) -> Any:
+def zeros_for(tensor: Tensor) -> Any:
     return tensor.new_zeros(()).expand(tensor.shape)

@@ -15,11 +15,14 @@ from types import BuiltinFunctionType
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import SYMBOLS, dtype_name, flattened, op_name
 from safecast.frameworks.torch.ir.fx_view import example, line_of, node_name
 from safecast.frameworks.torch.ir.source_graph import written_by
+from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.graph import is_dynamic
 from safecast.frameworks.torch.run.program import Operand, Program, Statement, TorchCase, literal
 from safecast.frameworks.torch.run.tensors import annotation, packed
@@ -110,7 +113,7 @@ def _is_torchs(function: Any) -> bool:
     return str(function.__module__).startswith("torch.")
 
 
-def _code(node: Any, name: Namer) -> str:
+def _code(node: Node, name: Namer) -> str:
     op, given = node_name(node), node.args
     is_operator = node.op == "call_function" and getattr(operator, op, None) is node.target
     if is_operator and op in _IN_PLACE and not torch.is_tensor(example(given[0])):
@@ -134,7 +137,7 @@ def _code(node: Any, name: Namer) -> str:
     return f"{_function(node.target)}({_arguments(given, node.kwargs, name)})"
 
 
-def _program(module: Any, letter: str, helpers: list[str]) -> Program:
+def _program(module: GraphModule, letter: str, helpers: list[str]) -> Program:
     names = {node: f"{letter}{n}" for n, node in enumerate(module.graph.nodes)}
     steps, results = [], []
     for node in module.graph.nodes:
@@ -165,13 +168,13 @@ def _program(module: Any, letter: str, helpers: list[str]) -> Program:
     return Program(params, tuple(steps), tuple(results))
 
 
-def program_of(module: Any) -> Program:
+def program_of(module: GraphModule) -> Program:
     helpers: list[str] = []
     return replace(_program(module, "v", helpers), helpers="\n".join(helpers))
 
 
 class GraphReader:
-    def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
         program = program_of(module)
         nodes = module.graph.find_nodes(op="placeholder")
         self._traced = [example(node) for node in nodes]
@@ -215,18 +218,18 @@ class GraphReader:
         return Case(replace(self.program, params=tuple(kept)), tuple(kept.values()))
 
 
-def _is_python_float(node: Any) -> bool:
+def _is_python_float(node: Node) -> bool:
     traced = example(node)
     is_scalar = torch.is_tensor(traced) and traced.dtype == torch.float64 and not traced.dim()
     return is_scalar and bool(node.users) and all(node_name(x) == "item" for x in node.users)
 
 
 def call_of_kernel(
-    op: Any, arguments: Sequence[Any], options: Mapping[str, Any], line: str | None
+    op: Operator, arguments: Sequence[Any], options: Mapping[str, Any], line: str | None
 ) -> TorchCase:
     tensors: list[Any] = []
 
-    def name(tensor: Any) -> str:
+    def name(tensor: Tensor) -> str:
         tensors.append(tensor)
         return f"v{len(tensors) - 1}"
 

@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule, Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import op_name
 from safecast.frameworks.torch.ir.fx_view import node_name
+from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run import inductor_random
 from safecast.frameworks.torch.run.arithmetic import in_float64, plainly
 from safecast.frameworks.torch.run.observing import Cotangents, Observation, observe
@@ -28,7 +30,7 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
 
     def __init__(
         self,
-        module: Any,
+        module: GraphModule,
         snapshot: Snapshot,
         draws_as_inductor: bool,
         compute: Arithmetic = plainly,
@@ -58,10 +60,10 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
         }
         return returned
 
-    def _interpret(self, module: Any, *inputs: Any) -> Any:
+    def _interpret(self, module: GraphModule, *inputs: Any) -> Any:
         return _NodeByNode(module, self._run_node).run(*inputs)
 
-    def _run_node(self, node: Any, arguments: Any, options: Any) -> Any:
+    def _run_node(self, node: Node, arguments: Any, options: Any) -> Any:
         name = node_name(node)
         if name == "tag_activation_checkpoint":  # only a hint for the partitioner
             return self._interpret(*arguments)
@@ -72,7 +74,9 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
             self._passed_on.add(address(result))
         return result
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         options = kwargs or {}
         if not private.is_operator(op):  # a branch or a loop
             return op(*map(self._within, args), **options)
@@ -97,17 +101,17 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
             return argument
         return functools.partial(self._run_part, argument)
 
-    def _run_part(self, module: Any, *inputs: Any) -> Any:
+    def _run_part(self, module: GraphModule, *inputs: Any) -> Any:
         with self:
             return self._interpret(module, *inputs)
 
 
 class _NodeByNode(torch.fx.Interpreter):  # type: ignore[misc]
-    def __init__(self, module: Any, call: Callable[[Any, Any, Any], Any]) -> None:
+    def __init__(self, module: GraphModule, call: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__(module)
         self._call, self.extra_traceback = call, False
 
-    def run_node(self, node: Any) -> Any:
+    def run_node(self, node: Node) -> Any:
         if node.op != "call_function":
             return super().run_node(node)
         return self._call(node, *self.fetch_args_kwargs_from_env(node))

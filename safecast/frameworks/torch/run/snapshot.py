@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from safecast.frameworks.torch import private
 
@@ -85,23 +86,23 @@ def is_constant(value: Any) -> bool:
     return bool(first == last and (value == first).all())
 
 
-def span(tensor: Any) -> tuple[int, int]:
+def span(tensor: Tensor) -> tuple[int, int]:
     """The bytes of its storage that it reaches."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start = tensor.storage_offset() * tensor.itemsize
     return start, start + (last + 1) * tensor.itemsize * bool(tensor.numel())
 
 
-def memory(tensor: Any, dtype: Any = torch.uint8) -> Any:
+def memory(tensor: Tensor, dtype: Any = torch.uint8) -> Any:
     """All of its storage."""
     return torch.empty(0, dtype=dtype, device="cpu").set_(tensor.untyped_storage())
 
 
-def address(tensor: Any) -> int:
+def address(tensor: Tensor) -> int:
     return int(tensor.untyped_storage().data_ptr())
 
 
-def wide(dtype: Any) -> Any:
+def wide(dtype: torch.dtype) -> Any:
     return (
         torch.complex128
         if dtype.is_complex

@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from safecast.frameworks.torch import private, tap
 from safecast.frameworks.torch.ir.fx_view import graph_modules
+from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.graph import copy_of, is_dynamic
 from safecast.frameworks.torch.run.snapshot import address
 from safecast.frameworks.torch.run.switches import NO_REWRITES
@@ -19,12 +21,14 @@ COMPILED = ("no-rewrites", "elementwise-only")
 """The second also leaves each op that is not elementwise to ATen's kernel."""
 
 
-def compile_hidden(module: Any, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+def compile_hidden(
+    module: GraphModule, inputs: Sequence[Any], **options: Any
+) -> Callable[..., Any]:
     with tap.hidden():
         return private.compile_graph(module, inputs, **options)
 
 
-def variant_of(module: Any, options: Mapping[str, Any], name: str) -> Callable[..., Any]:
+def variant_of(module: GraphModule, options: Mapping[str, Any], name: str) -> Callable[..., Any]:
     """It is compiled at its first call. `options` are the user's."""
     if name not in COMPILED:
         forward: Callable[..., Any] = module.forward
@@ -32,7 +36,9 @@ def variant_of(module: Any, options: Mapping[str, Any], name: str) -> Callable[.
     return compiled_later(module, name, {**options, **private.known_options(NO_REWRITES)})
 
 
-def compiled_later(module: Any, name: str, options: Mapping[str, Any]) -> Callable[..., Any]:
+def compiled_later(
+    module: GraphModule, name: str, options: Mapping[str, Any]
+) -> Callable[..., Any]:
     tag = f"{torch.compiler.config.cache_key_tag}+safecast-{name}"
 
     def compile_part(part: Any, *arguments: Any, **more: Any) -> Any:
@@ -64,7 +70,7 @@ def compiled_later(module: Any, name: str, options: Mapping[str, Any]) -> Callab
     return lambda *inputs: target(*inputs)
 
 
-def _leave_to_aten(module: Any) -> None:
+def _leave_to_aten(module: GraphModule) -> None:
     for part in graph_modules(module):
         for node in part.graph.nodes:
             if private.is_operator(node.target) and _is_left(node.target):
@@ -72,7 +78,7 @@ def _leave_to_aten(module: Any) -> None:
 
 
 @functools.cache
-def _is_left(op: Any) -> bool:
+def _is_left(op: Operator) -> bool:
     is_fused = op.is_view or {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded} & {*op.tags}
     is_kernel = op.namespace == "aten" and "sym_" not in op.name()
     return is_kernel and not (is_fused or private.schema(op).is_mutable)

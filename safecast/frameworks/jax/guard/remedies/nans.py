@@ -8,6 +8,8 @@ import math
 import operator
 from typing import Any
 
+from jaxlib.mlir import ir
+
 from safecast.frameworks.jax.guard.remedies.reductions import (
     FEW_ELEMENTS,
     disguise_reducer,
@@ -81,7 +83,7 @@ def keep_nan_by_order(site: Site) -> None:
 def _ends_a_clamp(site: Site, variable: Tensor) -> bool:
     """YNNPACK makes one kernel of a minimum of a maximum, with an order of operands of its own."""
 
-    def step(value: Any) -> list[Any] | None:
+    def step(value: ir.Value) -> list[Any] | None:
         op = producer(value)
         if op is not None and name_of(op) == "maximum":
             return None

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from safecast.frameworks.jax.facts import xla_flag
+from safecast.frameworks.jax.private import CompileOptions
 
 _DISABLED_PASSES = "xla_disable_hlo_passes"
 _LIBRARY_OPTION = re.compile(r"xla_cpu_experimental_\w+_fusion_type")
@@ -25,7 +26,7 @@ class OptionConflict(Exception):
 class Options:
     """The user's compile options, and what rules add to them."""
 
-    def __init__(self, users: Any) -> None:
+    def __init__(self, users: CompileOptions) -> None:
         self._users = users
         self.added: dict[str, Any] = {}
 

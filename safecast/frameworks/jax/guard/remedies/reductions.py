@@ -26,7 +26,7 @@ _LONGEST_UNSPLIT_AXIS = 32
 _LEAST_EXPANSION = 8
 
 
-def plain_reducer(op: Any) -> Any:
+def plain_reducer(op: ir.Operation) -> Any:
     """The one op of the body, if a library could take it; else None."""
     *computing, _ = body_ops(op.regions[0])
     is_plain = len(computing) == 1 and name_of(computing[0]) in _PLAIN_REDUCERS
@@ -136,12 +136,12 @@ def _fused(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
     return total.unless(never, 0).convert(x.dtype)  # XLA drops a result that nothing uses
 
 
-def runs_across_rows(op: Any, shape: tuple[int, ...]) -> bool:
+def runs_across_rows(op: ir.Operation, shape: tuple[int, ...]) -> bool:
     """Its neighbouring elements go to different results, so one loop for each is slow."""
     return math.prod(shape[max(integers(op, "dimensions"), default=-1) + 1 :]) > FEW_ELEMENTS
 
 
-def is_worth_fusing(graph: Graph, op: Any) -> bool:
+def is_worth_fusing(graph: Graph, op: ir.Operation) -> bool:
     """True for a plain reduction that XLA would split, of a value that need never be in memory."""
     if name_of(op) != "reduce" or len(op.results) > 1 or not plain_reducer(op):
         return False
@@ -155,7 +155,7 @@ def is_worth_fusing(graph: Graph, op: Any) -> bool:
     )
 
 
-def cone(graph: Graph, value: Any) -> tuple[list[Any], list[Any]]:
+def cone(graph: Graph, value: ir.Value) -> tuple[list[Any], list[Any]]:
     """The elementwise ops that compute a value, as far as they serve little else, and the values
     that they start from."""
     ops, leaves, pending, seen = [], [], [value], set()
@@ -174,12 +174,12 @@ def cone(graph: Graph, value: Any) -> tuple[list[Any], list[Any]]:
     return ops, leaves
 
 
-def _is_reduced_too(value: Any, seen: set[Any]) -> bool:
+def _is_reduced_too(value: ir.Value, seen: set[Any]) -> bool:
     """Stopping where another reduction's cone begins keeps all cones together linear."""
     return len(seen) > 1 and any(name_of(use.owner) == "reduce" for use in value.uses)
 
 
-def _is_expanded(graph: Graph, value: Any) -> bool:
+def _is_expanded(graph: Graph, value: ir.Value) -> bool:
     op, size = producer(value), graph.type_of(value).size
     if op is None or name_of(op) != "broadcast_in_dim":
         return size == 1 or (op is not None and name_of(op) in ("constant", "iota"))

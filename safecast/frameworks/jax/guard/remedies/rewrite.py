@@ -32,7 +32,7 @@ REWRITES = frozenset(name for name, spec in VOCABULARY.remedies.items() if spec.
 Matches = list[tuple[Any, Rule]]
 
 
-def rewrite(module: Any, matcher: Matcher, matches: Matches) -> tuple[Any, list[Rule]]:
+def rewrite(module: ir.Module, matcher: Matcher, matches: Matches) -> tuple[Any, list[Rule]]:
     """The cured module and each rule that matched on the way. `module` is left as it is."""
     rules = dict.fromkeys(rule for _, rule in matches)
     if not any(rule.remedy.name in REWRITES for rule in rules):

@@ -39,7 +39,7 @@ def suspect(site: Site) -> tuple[Tensor, Callable[[], Tensor]] | None:
     return None
 
 
-def _polynomial_of_dots(site: Site, value: Any) -> list[Any]:
+def _polynomial_of_dots(site: Site, value: ir.Value) -> list[Any]:
     """The ops of a value that need never be in memory, since it serves the reduction alone and
     comes from dots of far smaller arrays. Empty for any other."""
     graph, ops, pending = site.graph, list[Any](), [value]
@@ -58,7 +58,7 @@ def _polynomial_of_dots(site: Site, value: Any) -> list[Any]:
     return ops if any(name_of(op) == "dot_general" for op in ops) else []
 
 
-def _bound(site: Site, value: Any, ops: list[Any], *, of_reciprocal: bool = False) -> Tensor:
+def _bound(site: Site, value: ir.Value, ops: list[Any], *, of_reciprocal: bool = False) -> Tensor:
     """No element is larger in size. It is not finite if an element may not be."""
     if (op := producer(value)) is not None and name_of(op) == "broadcast_in_dim":
         return _bound(site, op.operands[0], [], of_reciprocal=of_reciprocal)
@@ -74,7 +74,7 @@ def _bound(site: Site, value: Any, ops: list[Any], *, of_reciprocal: bool = Fals
     return first + second if name_of(op) in ("add", "subtract") else first * second
 
 
-def _copy(site: Site, value: Any, ops: list[Any]) -> Tensor:
+def _copy(site: Site, value: ir.Value, ops: list[Any]) -> Tensor:
     op = producer(value)
     if op is None or not (op in ops or name_of(op) == "broadcast_in_dim"):
         return Tensor(site, value)

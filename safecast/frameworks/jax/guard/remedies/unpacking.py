@@ -69,11 +69,11 @@ def carry_in_bytes(site: Site) -> None:
     site.build_before(site.op)
 
 
-def _arguments(op: Any) -> list[Any]:
+def _arguments(op: ir.Operation) -> list[Any]:
     return [value for region in op.regions for block in region for value in block.arguments]
 
 
-def _set_dtype(value: Any, dtype: str) -> None:
+def _set_dtype(value: ir.Value, dtype: str) -> None:
     value.set_type(mlir_type(TensorType(dtype, type_of(value).shape)))
 
 
@@ -91,7 +91,7 @@ def _mend_function(site: Site, function: Any, is_main: bool, packed: dict[Any, s
 
 
 def _unpack(
-    site: Site, value: Any, dtype: str, pin: Callable[[Tensor], Tensor] = lambda x: x
+    site: Site, value: ir.Value, dtype: str, pin: Callable[[Tensor], Tensor] = lambda x: x
 ) -> None:
     _set_dtype(value, dtype)
     site.pass_through(value, lambda x: pin(x.convert(_BYTES[dtype])))
@@ -99,7 +99,7 @@ def _unpack(
 
 def _pack_operands(
     site: Site,
-    op: Any,
+    op: ir.Operation,
     dtypes: list[str | None],
     pin: Callable[[int, Tensor], Tensor] = lambda _, x: x,
 ) -> None:
@@ -127,14 +127,14 @@ def _pinned_as_result(main: Any, position: int, x: Tensor) -> Tensor:
     return whole_along(x, [length % count > 0 for length in x.shape])
 
 
-def _is_whole_reducer(op: Any) -> bool:
+def _is_whole_reducer(op: ir.Operation) -> bool:
     """It must stay one op to span devices. Its sums and products wrap as well at the end."""
     holder = op.parent.operation
     is_alone = name_of(holder) in ACCUMULATING and len(body_ops(holder.regions[0])) == 2
     return is_alone and name_of(op) in ("add", "multiply", "subtract")
 
 
-def _wrap(site: Site, op: Any, result: Any, dtype: str) -> None:
+def _wrap(site: Site, op: ir.Operation, result: Any, dtype: str) -> None:
     least, most = integer_range(dtype)
     site.build_after(op)
     if name_of(op) == "convert" and is_float(type_of(op.operands[0]).dtype):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+
+from jaxlib.mlir import ir
 
 from safecast.frameworks.jax.guard.remedies.converts import convert_through_float32
 from safecast.frameworks.jax.ir.builder import Site, Tensor, mlir_type
@@ -106,7 +107,7 @@ def _wider(dtype: str) -> str:
 def retype(site: Site, stand_in: Callable[[str], str], cast: Cast) -> None:
     """Makes the op work on `stand_in(dtype)` for each dtype, with `cast` on the ways in and out."""
 
-    def change(value: Any) -> str:
+    def change(value: ir.Value) -> str:
         dtype, shape = type_of(value)
         if stand_in(dtype) != dtype:
             value.set_type(mlir_type(TensorType(stand_in(dtype), shape)))
@@ -115,7 +116,7 @@ def retype(site: Site, stand_in: Callable[[str], str], cast: Cast) -> None:
     def cast_unless_same(tensor: Tensor, dtype: str) -> Tensor:
         return tensor if tensor.dtype == dtype else cast(tensor, dtype)
 
-    def cast_operands(op: Any) -> None:
+    def cast_operands(op: ir.Operation) -> None:
         site.build_before(op)
         for position, value in enumerate(list(op.operands)):
             operand = Tensor(site, value)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.compilation import Compilation
@@ -25,7 +26,7 @@ def call_uncompiled(compilation: Compilation, inputs: Sequence[Any]) -> Any:
 
 
 def reject_backward(
-    compilation: Compilation, rule: Rule, call: ForwardCall, node: Any, cotangents: Sequence[Any]
+    compilation: Compilation, rule: Rule, call: ForwardCall, node: Node, cotangents: Sequence[Any]
 ) -> None:
     """As eager autograd does, since the values that the gradient needs are gone."""
     raise RuntimeError(
@@ -35,7 +36,7 @@ def reject_backward(
 
 
 def replay_backward(
-    compilation: Compilation, rule: Rule, call: ForwardCall, node: Any, cotangents: Sequence[Any]
+    compilation: Compilation, rule: Rule, call: ForwardCall, node: Node, cotangents: Sequence[Any]
 ) -> tuple[Any, ...] | None:
     """Runs Dynamo's graph again op by op, and differentiates that. None if there is no need."""
     try:
@@ -58,7 +59,7 @@ class _WithoutDraws(private.DispatchMode):  # type: ignore[misc]
 
 
 def _replayed(
-    compilation: Compilation, call: ForwardCall, node: Any, cotangents: Sequence[Any]
+    compilation: Compilation, call: ForwardCall, node: Node, cotangents: Sequence[Any]
 ) -> tuple[Any, ...]:
     inputs = call.inputs()
     if call.changed() or any(x is None for x in inputs):

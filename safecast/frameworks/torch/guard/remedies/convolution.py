@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 CHANNEL_BLOCK = 4
 """How many channels the Arm Compute Library's bf16 kernels multiply at once."""
 
 
-def pad_channels(tensor: Any) -> Any:
+def pad_channels(tensor: Tensor) -> Any:
     """Appends zeros to axis 1 up to whole blocks, so that the library has nothing left to pad.
 
     Done to both operands of a convolution, it adds only 0 * 0 to each sum, which is exact.

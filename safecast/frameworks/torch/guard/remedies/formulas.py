@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from safecast.frameworks.torch.ir.calls import op_name
-from safecast.frameworks.torch.private import Function
+from safecast.frameworks.torch.private import Function, Operator
 
 
-def formula_for(op: Any, result: Any) -> Function | None:
+def formula_for(op: Operator, result: Any) -> Function | None:
     """For floats, if the op works on each element, or counts them."""
     name = op_name(op)
     is_known = name in _FORMULAS or name == "histc" or torch.Tag.pointwise in op.tags
@@ -33,7 +33,7 @@ def formula_for(op: Any, result: Any) -> Function | None:
     return formula
 
 
-def _as_tensor(x: Any, dtype: Any) -> Any:
+def _as_tensor(x: Any, dtype: torch.dtype) -> Any:
     """Halves are computed in float32, as by ATen."""
     wide = torch.promote_types(dtype, torch.float32)
     return x.to(dtype).to(wide) if torch.is_tensor(x) else torch.full((), x, dtype=wide)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule, Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.compilation import Compilation
@@ -21,31 +22,31 @@ _INHERITED = (
 )  # fmt: skip
 
 
-def _is_twin(node: Any) -> bool:
+def _is_opaque(node: Node) -> bool:
     return getattr(node.target, "namespace", "") == "safecast"
 
 
-def _twin(compilation: Compilation, node: Any, *, to_kernel: bool) -> Any:
+def _opaque(compilation: Compilation, node: Node, *, to_kernel: bool) -> Any:
     options = {name: example(value) for name, value in node.kwargs.items()}
     return compilation.opaque(node.target, example(node.args), options, to_kernel=to_kernel)
 
 
-def fallback(compilation: Compilation, node: Any) -> None:
+def fallback(compilation: Compilation, node: Node) -> None:
     """ATen's kernel computes the op, as it does without torch.compile."""
-    if not _is_twin(node):
-        private.retarget(node, _twin(compilation, node, to_kernel=True))
+    if not _is_opaque(node):
+        private.retarget(node, _opaque(compilation, node, to_kernel=True))
 
 
-def inline(compilation: Compilation, node: Any) -> None:
+def inline(compilation: Compilation, node: Node) -> None:
     """A formula of float32 ops that are right stands in, and is fused. Other dtypes fall back."""
-    formula = None if _is_twin(node) else formula_for(node.target, example(node))
+    formula = None if _is_opaque(node) else formula_for(node.target, example(node))
     if formula and example(node).dtype == torch.float32:
         replace_by_trace(node, formula)
     else:
         fallback(compilation, node)
 
 
-def round_result(compilation: Compilation, node: Any) -> None:
+def round_result(compilation: Compilation, node: Node) -> None:
     """Inductor keeps a half in float32 until it is stored. This rounds it where it is made."""
     value, users = example(node), list(node.users)
     if torch.is_tensor(value) and value.dtype in (torch.float16, torch.bfloat16):
@@ -54,7 +55,7 @@ def round_result(compilation: Compilation, node: Any) -> None:
             user.replace_input_with(node, result)
 
 
-def replace_by_trace(node: Any, function: private.Function) -> None:
+def replace_by_trace(node: Node, function: private.Function) -> None:
     """Puts the ops of `function`, which takes the node's arguments, in the node's place."""
     inputs = node.all_input_nodes
 
@@ -84,17 +85,17 @@ def _inserted(model: Any, traced: Any, inputs: Sequence[Any], before: Any) -> An
     return result
 
 
-def conceal(compilation: Compilation, node: Any) -> None:
+def conceal(compilation: Compilation, node: Node) -> None:
     """No pass can match the op, and yet it is lowered and fused as ever.
 
     The partitioner gets to see it, since it would else save the result for the backward pass.
     """
-    if _is_twin(node):
+    if _is_opaque(node):
         return
-    private.retarget(node, _twin(compilation, node, to_kernel=False))
+    private.retarget(node, _opaque(compilation, node, to_kernel=False))
 
 
-def reveal(module: Any) -> None:
+def reveal(module: GraphModule) -> None:
     nodes = [node for node in module.graph.nodes if node.target in CONCEALED]
     for node in nodes:
         private.retarget(node, CONCEALED[node.target])
@@ -103,16 +104,16 @@ def reveal(module: Any) -> None:
         module.recompile()
 
 
-def conceal_again(compilation: Compilation, module: Any) -> None:
+def conceal_again(compilation: Compilation, module: GraphModule) -> None:
     nodes = [node for node in module.graph.nodes if node.meta.get(_CONCEALED, "") == node.target]
     for node in nodes:
-        private.retarget(node, _twin(compilation, node, to_kernel=False))
+        private.retarget(node, _opaque(compilation, node, to_kernel=False))
     if nodes:
         module.recompile()
 
 
 def copy_operands(
-    compilation: Compilation, node: Any, operands: Sequence[int] = (), contiguous: bool = False
+    compilation: Compilation, node: Node, operands: Sequence[int] = (), contiguous: bool = False
 ) -> None:
     """The op reads copies that no pass can remove or put off, made as soon as there is a value."""
     tensors = FxView(node.graph).operands(node)
@@ -131,14 +132,14 @@ def copy_operands(
         node.replace_input_with(operand, copy)
 
 
-def restride_base(compilation: Compilation, node: Any) -> None:
+def restride_base(compilation: Compilation, node: Node) -> None:
     """`as_strided` counts from the start of the storage, so any view of that will do as well."""
     operand = node.args[0]
     if example(operand).dtype == example(base(operand)).dtype:
         node.update_arg(0, base(operand))
 
 
-def save_random(compilation: Compilation, node: Any) -> None:
+def save_random(compilation: Compilation, node: Node) -> None:
     """The backward pass gets what the forward pass drew, which for dropout is only a seed."""
     compilation.saves_random = True
 

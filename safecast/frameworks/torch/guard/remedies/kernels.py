@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from safecast.frameworks.torch.ir.calls import flattened, norm_order
 
@@ -23,7 +24,7 @@ def _mapped(arguments: Arguments, change: Callable[[Any], Any]) -> Arguments:
 def contiguous_rows(kernel: Kernel, arguments: Arguments) -> Any:
     """The same values, in the layout that the kernel takes for granted."""
 
-    def packed(tensor: Any) -> Any:
+    def packed(tensor: Tensor) -> Any:
         return tensor.contiguous() if tensor.dim() == 4 and tensor.stride(-1) != 1 else tensor
 
     result, *others = kernel(_mapped(arguments, packed))
@@ -35,7 +36,7 @@ def contiguous_rows(kernel: Kernel, arguments: Arguments) -> Any:
 def scalar_loop(kernel: Kernel, arguments: Arguments) -> Any:
     """A kernel takes its vector code only for adjacent elements, and else the C library's."""
 
-    def spread(tensor: Any) -> Any:
+    def spread(tensor: Tensor) -> Any:
         return tensor.new_empty((*tensor.shape, 2))[..., 0].copy_(tensor)
 
     like = kernel(arguments)  # for its strides
@@ -45,7 +46,7 @@ def scalar_loop(kernel: Kernel, arguments: Arguments) -> Any:
 def widen(kernel: Kernel, arguments: Arguments) -> Any:
     """Computes floats in float64, on operands without gaps, and rounds the result once."""
 
-    def wide(tensor: Any) -> Any:
+    def wide(tensor: Tensor) -> Any:
         return (tensor.double() if tensor.is_floating_point() else tensor).contiguous()
 
     like = kernel(arguments)  # for its dtypes and strides

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.compilation import CURRENT, Compilation
@@ -17,7 +18,7 @@ from safecast.frameworks.torch.ir.source_graph import argument
 from safecast.table import Rule
 
 
-def leave_uncompiled(compilation: Compilation, node: Any, rule: Rule) -> None:
+def leave_uncompiled(compilation: Compilation, node: Node, rule: Rule) -> None:
     """Dynamo's graph runs op by op, as the function would without torch.compile."""
     if private.is_ahead_of_time():
         advice = "AOTInductor must compile the whole graph, so rewrite this line."
@@ -25,7 +26,7 @@ def leave_uncompiled(compilation: Compilation, node: Any, rule: Rule) -> None:
     compilation.leaves_uncompiled = True
 
 
-def keep_whole(compilation: Compilation, node: Any, rule: Rule, ops: Sequence[str]) -> None:
+def keep_whole(compilation: Compilation, node: Node, rule: Rule, ops: Sequence[str]) -> None:
     """Throughout the graph, ATen's kernels compute these ops, as they do without torch.compile."""
     for op in {op for name in ops for op in private.overloads(name)} - compilation.kept_whole:
         if not private.schema(op).is_mutable:
@@ -34,13 +35,13 @@ def keep_whole(compilation: Compilation, node: Any, rule: Rule, ops: Sequence[st
                 compilation.kept_whole.add(op)
 
 
-def remove_dropout(compilation: Compilation, node: Any, rule: Rule) -> None:
+def remove_dropout(compilation: Compilation, node: Node, rule: Rule) -> None:
     """A dropout that is switched off returns its operand itself."""
     node.replace_all_uses_with(argument(node, 0, "input"))
     node.graph.erase_node(node)
 
 
-def copy_result(compilation: Compilation, node: Any, rule: Rule) -> None:
+def copy_result(compilation: Compilation, node: Node, rule: Rule) -> None:
     """The result is a tensor of its own, in the memory format that ATen's kernel would pick."""
     options = {"memory_format": private.usual_memory_format(example(argument(node, 0, "input")))}
     users = list(node.users)
@@ -50,14 +51,14 @@ def copy_result(compilation: Compilation, node: Any, rule: Rule) -> None:
         user.replace_input_with(node, copy)
 
 
-def fix_sizes(compilation: Compilation, node: Any, rule: Rule) -> None:
+def fix_sizes(compilation: Compilation, node: Node, rule: Rule) -> None:
     """The graph is compiled for these lengths of the reduced axes. Others compile it again."""
     call = FxView(node.graph).call(node)
     for length in reduced_lengths(call):
         int(length)  # this makes it one of Dynamo's guards
 
 
-def differentiate_without_autocast(compilation: Compilation, node: Any, rule: Rule) -> None:
+def differentiate_without_autocast(compilation: Compilation, node: Node, rule: Rule) -> None:
     """The backward pass is traced as it runs uncompiled: in the dtypes of the forward pass."""
 
     def differentiate(original: private.Function, *arguments: Any, **options: Any) -> Any:
@@ -80,12 +81,12 @@ def differentiate_without_autocast(compilation: Compilation, node: Any, rule: Ru
     compilation.settings.append(setting)
 
 
-def trace_anew(compilation: Compilation, node: Any, rule: Rule) -> None:
+def trace_anew(compilation: Compilation, node: Node, rule: Rule) -> None:
     """Keeps this graph out of AOTAutograd's cache. Inductor's still serves it."""
     compilation.settings.append(private.no_autograd_cache)
 
 
-def check_overlap(compilation: Compilation, node: Any, rule: Rule) -> None:
+def check_overlap(compilation: Compilation, node: Node, rule: Rule) -> None:
     """The code holds only for inputs that overlap as these do. Other calls run op by op."""
     trace_anew(compilation, node, rule)
     inputs = compilation.module.graph.find_nodes(op="placeholder")
@@ -111,7 +112,7 @@ def while_overlap_holds(compilation: Compilation, compiled: Any, examples: Seque
 
 
 def set_options(
-    compilation: Compilation, node: Any, rule: Rule, options: Mapping[str, Any]
+    compilation: Compilation, node: Node, rule: Rule, options: Mapping[str, Any]
 ) -> None:
     """As if they had been given to torch.compile, for this graph."""
     compilation.options.update(options)

@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.compilation import Compilation
@@ -20,7 +21,7 @@ _OTHER_NAMES = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
 _SPREADING = ("broadcast_to", "expand", "expand_as", "unfold")
 
 
-def unroll_foreach(compilation: Compilation, node: Any, rule: Rule) -> None:
+def unroll_foreach(compilation: Compilation, node: Node, rule: Rule) -> None:
     """Each tensor of the list gets the op of its own."""
     name = node_name(node).removeprefix("_foreach_")
     has_factors = name in ("addcdiv_", "addcmul_") and len(node.args) > 3
@@ -46,7 +47,7 @@ def unroll_foreach(compilation: Compilation, node: Any, rule: Rule) -> None:
     return None
 
 
-def write_by_index(compilation: Compilation, node: Any, rule: Rule) -> None:
+def write_by_index(compilation: Compilation, node: Node, rule: Rule) -> None:
     """Each write through the view goes to a copy, which is then put into the operand by index.
 
     The same views of a tensor of positions say where each element belongs.
@@ -62,7 +63,7 @@ def write_by_index(compilation: Compilation, node: Any, rule: Rule) -> None:
     return None
 
 
-def attach_after_call(compilation: Compilation, node: Any, rule: Rule) -> None:
+def attach_after_call(compilation: Compilation, node: Node, rule: Rule) -> None:
     """The graph returns a copy, which keeps its gradient. See `with_results_attached`."""
     graph, operand = node.graph, argument(node, 0, "input")
     (output,) = graph.find_nodes(op="output")
@@ -94,7 +95,7 @@ def with_results_attached(compilation: Compilation, compiled: Function) -> Funct
     return call
 
 
-def _views_behind(node: Any) -> list[Any]:
+def _views_behind(node: Node) -> list[Any]:
     """The node and those before it, as long as each is made from the next and shares its memory."""
     views, storage = [], storage_of(node)
     while node.args and isinstance(node.args[0], torch.fx.Node):
