@@ -16,10 +16,13 @@ if TYPE_CHECKING:
     import os
     from collections.abc import Callable, Iterable
 
+    from safecast._events import Event
     from safecast._status import RuleStatus, Statuses
     from safecast.self_check.result import CheckResult
 
+__version__ = "0.1.0"
 __all__ = [
+    "Event",
     "KnownFaultError",
     "RuleStatus",
     "SafecastError",
@@ -32,11 +35,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name != "RuleStatus":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from safecast._status import RuleStatus  # on demand, to keep the import free
-
-    return RuleStatus
+    """On demand, to keep the import free."""
+    if module := {"Event": "_events", "RuleStatus": "_status"}.get(name):
+        return getattr(__import__(f"{__name__}.{module}", fromlist=[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def install(
@@ -47,6 +49,7 @@ def install(
     mode: Literal["fix", "warn", "raise"] | None = None,
     rules: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
     verify: bool | None = None,
+    on_event: Callable[[Event], object] | None = None,
 ) -> None:
     """Guards this process and the Python processes that it starts.
 
@@ -62,13 +65,17 @@ def install(
         rules: rule files or folders, which override shipped rules by id.
         verify: check a sample of each compiled program's calls against an independent run, and
             heal it if the compiler is wrong.
+        on_event: gets each `Event` of this process, in the thread where it happens.
 
     Raises:
         SafecastError: a setting or rule file is bad. Nothing has changed then.
     """
     from safecast import _state
 
-    _state.install(disable=disable, force=force, exact=exact, mode=mode, rules=rules, verify=verify)
+    if not (on_event is None or callable(on_event)):
+        raise SafecastError(f"on_event must be a function, got {type(on_event).__name__}")
+    switches: dict[str, Any] = {"disable": disable, "force": force, "exact": exact, "mode": mode}
+    _state.install(**switches, rules=rules, verify=verify, on_event=on_event, is_programs_own=True)
 
 
 def uninstall() -> None:
@@ -81,7 +88,8 @@ def uninstall() -> None:
 def status() -> Statuses:
     """Each rule's `id`, `state`, `reason`, `evidence`, and how often it `fired`.
 
-    The list's `self_check` is None, or like a result of `verify` for all that has run so far.
+    The list's `self_check` is None, or like a result of `verify` for all that has run so far. Its
+    `to_json()` gives all of this as plain data.
     """
     from safecast import _state
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 
 class SafecastError(Exception):
@@ -47,17 +45,3 @@ def error_summary(error: BaseException) -> str:
     """Its type and first line. Dynamo wraps a compiler's error, and the inner one is meant."""
     cause = getattr(error, "inner_exception", error)
     return f"{type(cause).__name__}: {first_line(cause)}"
-
-
-def warn_unguarded(what: str, problem: BaseException | str) -> None:
-    reason = problem if isinstance(problem, str) else error_summary(problem)
-    warnings.warn(f"safecast is NOT guarding {what}: {reason}", SafecastWarning, stacklevel=1)
-
-
-@contextlib.contextmanager
-def fail_open(what: str) -> Iterator[None]:
-    """Turns a bug of the guard into a warning, since the program may well be healthy."""
-    try:
-        yield
-    except Exception as error:
-        warn_unguarded(what, error)

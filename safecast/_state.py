@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import importlib
 import os
 import sys
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from safecast._errors import SafecastError, SafecastWarning
-from safecast._status import RuleStatus, Statuses
+from safecast._errors import SafecastError
+from safecast._events import Listeners, emit, listen, warn_at
+from safecast._status import RuleStatus, Statuses, label
 from safecast.adapter import adapters
 from safecast.guard import children
 from safecast.guard.activation import current_evidence, decide, load_table
-from safecast.guard.active_rules import ActiveRules, logger
+from safecast.guard.active_rules import ActiveRules
 from safecast.guard.settings import Settings
+from safecast.guard.user_line import calling_line
 from safecast.table import Table
 
 if TYPE_CHECKING:
+    from safecast._job import Tally
     from safecast.self_check.result import CheckResult
 
 
@@ -43,6 +44,7 @@ class _Installation:
     failures: dict[str, str] = field(default_factory=dict)
 
 
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _lock = threading.RLock()
 _verifying = threading.RLock()
 _installed: _Installation | None = None
@@ -59,7 +61,8 @@ def install(*, on_demand: CheckResult | None = None, **given: Any) -> None:
         environment = previous.exported.users_environment() if previous else dict(os.environ)
         if arguments.get("disable") is True:
             environment = {**environment, "SAFECAST_DISABLE": "1"}
-        settings = Settings.from_environment(environment).with_arguments(**arguments)
+        switches = {k: v for k, v in arguments.items() if k not in ("on_event", "is_programs_own")}
+        settings = Settings.from_environment(environment).with_arguments(**switches)
         _program_has_chosen = True
         if previous and previous.settings == settings and on_demand is None:
             previous.arguments = arguments
@@ -72,6 +75,7 @@ def install(*, on_demand: CheckResult | None = None, **given: Any) -> None:
             _installed = _Installation(
                 arguments, settings, table, fired, exported, checks, on_demand is not None
             )
+        _listen()
         if settings.disable_all:
             return
         for name in adapters().keys() - _watched - sys.modules.keys():
@@ -92,6 +96,34 @@ def _checks(settings: Settings, previous: _Installation | None) -> CheckResult |
     from safecast.self_check.result import CheckResult
 
     return CheckResult() if previous is None or previous.checks is None else previous.checks
+
+
+def _listen() -> None:
+    installed = _installed
+    tally: Tally | None = None
+    assert installed is not None
+    if os.environ.get(children.JOB_VARIABLE) and installed.table:
+        tally = _tally()
+        tally.labels = {rule.id: label(rule) for rule in installed.table.rules.values()}
+        if not installed.is_on_demand:
+            tally.checks = installed.checks
+    callback, path = installed.arguments.get("on_event"), installed.settings.events
+    listen(Listeners(callback, path, _rank, calling_line, tally.note if tally else None))
+
+
+@functools.cache
+def _tally() -> Tally:
+    from safecast._job import Tally
+
+    return Tally(_rank)
+
+
+def _rank() -> int | None:
+    """By the framework's own count, or else by that of the launcher."""
+    attached = tuple(_installed.detachers) if _installed else ()
+    ranks = [adapter.rank() for name, adapter in adapters().items() if name in attached]
+    ranks += [int(x) for x in map(os.environ.get, _RANK_VARIABLES) if x and x.isdecimal()]
+    return next((rank for rank in ranks if rank is not None), None)
 
 
 def verify(call: Callable[[], Any]) -> CheckResult:
@@ -119,15 +151,11 @@ def install_unless_chosen() -> None:
     """For the start-up hook, which must not overrule the program's own install or uninstall."""
     if not _program_has_chosen:
         install()
-    if os.environ.get(children.SUMMARY_VARIABLE) == str(os.getpid()):
-        atexit.register(_print_summary, os.getpid())
 
 
-def _print_summary(process: int) -> None:
-    if process == os.getpid() and _installed and _installed.table and sys.stderr:
-        print(f"safecast: fired: {status().firings()}", file=sys.stderr)
-        if _installed.checks is not None:
-            print(f"safecast: self-check: {_installed.checks!r}", file=sys.stderr)
+def is_programs_own() -> bool:
+    """True if the program has itself asked for the guard, which `safecast.install` notes."""
+    return bool(_installed and _installed.arguments.get("is_programs_own"))
 
 
 def is_installed() -> bool:
@@ -146,6 +174,7 @@ def uninstall() -> None:
         _program_has_chosen = True
         leaving, _installed = _installed, None
         if leaving:
+            listen(Listeners())
             leaving.exported.restore()
             for detach in reversed(leaving.detachers.values()):
                 detach()
@@ -179,6 +208,7 @@ def _attach(name: str, module: ModuleType) -> None:
         guard, what = ActiveRules(adapter, installed.table, settings, installed.fired), name
         try:
             installed.detachers[name] = adapter.attach(guard)
+            emit("attached", framework=name)
             if installed.checks is not None:
                 what = f"{name} with the self-check"
                 from safecast.self_check.check import SelfCheck, SelfChecks
@@ -191,10 +221,10 @@ def _attach(name: str, module: ModuleType) -> None:
         except (SafecastError, ImportError, AttributeError) as error:
             # Raising here would break the import of a framework that may well be healthy.
             message = installed.failures[what] = f"safecast is NOT guarding {what}: {error}"
-            logger.error(message)
+            emit("unguarded", calling_line, framework=name, program=what)
             if settings.mode == "raise":
                 raise SafecastError(message) from error
-            warnings.warn(message, SafecastWarning, stacklevel=1)
+            warn_at(calling_line(), message)
 
 
 def _reusable(value: Any) -> Any:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from safecast.table import Rule
 
 if TYPE_CHECKING:
     from safecast.self_check.result import CheckResult
@@ -20,7 +22,7 @@ class RuleStatus:
     fired: int
 
 
-def label(status: RuleStatus) -> str:
+def label(status: RuleStatus | Rule) -> str:
     return status.id + (" (reported only)" if status.evidence == "reported" else "")
 
 
@@ -32,6 +34,10 @@ class Statuses(list[RuleStatus]):
 
     def firings(self) -> str:
         return ", ".join(f"{label(s)} x{s.fired}" for s in self if s.fired) or "none"
+
+    def to_json(self) -> dict[str, Any]:
+        checks = None if self.self_check is None else self.self_check.to_json()
+        return {"format": 1, "rules": list(map(asdict, self)), "self_check": checks}
 
     def __repr__(self) -> str:
         states = ", ".join(f"{n} {state}" for state, n in Counter(s.state for s in self).items())

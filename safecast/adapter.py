@@ -84,6 +84,8 @@ class Adapter(ABC):
     version_module: str
     """The module with that package's `__version__`."""
     vocabulary: Vocabulary
+    out_of_reach: str = "programs on other devices than the CPU"
+    """For `doctor`."""
     preload: str = ""
     """A module that imports the framework, if a process may fork after that."""
 
@@ -97,6 +99,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def probes(self) -> Probes: ...
+
+    def rank(self) -> int | None:
+        """This process's place in a distributed job, if it is in one. Asked only once attached."""
+        return None
 
     def installed_version(self) -> str | None:
         if version := getattr(sys.modules.get(self.version_module), "__version__", None):

@@ -135,7 +135,7 @@ class Prober(contextlib.ExitStack):
 def guard_with(settings: Settings) -> None:
     """In a sandbox, replaces the guard with one of just these settings."""
     safecast.uninstall()
-    os.environ.update(settings.to_environment())
+    os.environ.update(settings.to_environment(), SAFECAST_EVENTS="")
     safecast.install(verify=False)
 
 

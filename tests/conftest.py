@@ -1,10 +1,13 @@
 import fcntl
 import functools
 import os
+import pty
+import select
 import shutil
 import signal
 import subprocess
 import sys
+import termios
 import textwrap
 import warnings
 from pathlib import Path
@@ -69,7 +72,7 @@ def needs_fault(monkeypatch, python):
         state, reason, _ = decide(rule, current_evidence(table).get(rule.framework), Settings())
         if state != "active" and identifier == "update-overwrites-its-source":
             monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("planting")))
-            assert ": mitigated" in python("-m", "safecast", "check", identifier).stderr
+            assert "1 mitigated" in python("-m", "safecast", "check", identifier).stdout
         elif state != "active":
             pytest.skip(f"this release does not have {identifier}: {reason}")
         return rule
@@ -127,3 +130,21 @@ def write(tmp_path):
         return path
 
     return write_file
+
+
+@pytest.fixture
+def terminal():
+    """A descriptor for a child's stderr, and `read_until(text)`, which gives what it showed."""
+    reader, writer = pty.openpty()
+    termios.tcsetwinsize(writer, (24, 120))
+
+    def read_until(text):
+        shown = b""
+        while text.encode() not in shown:
+            assert select.select([reader], [], [], 600)[0], shown
+            shown += os.read(reader, 4096)
+        return shown.decode(errors="replace")
+
+    yield writer, read_until
+    os.close(reader)
+    os.close(writer)

@@ -1,11 +1,13 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 
 import pytest
 
+import safecast
 from safecast.cli import main
 from tools.lab import CHECKOUT
 
@@ -33,16 +35,57 @@ def test_doctor_gives_each_rules_state_and_reason(cli):
 
 
 @pytest.mark.parametrize(
+    ("variables", "words", "step"),
+    [
+        ({}, "jaxlib", "safecast"),
+        ({"SAFECAST_DISABLE": RULE}, "not cured: abs(x) >= 0", "unset SAFECAST_DISABLE"),
+        ({"SAFECAST_DISABLE": "1"}, "NOT guarded", "unset SAFECAST_DISABLE"),
+        ({"SAFECAST_MODE": "warn"}, ": 0 cured", "unset SAFECAST_MODE"),
+    ],
+)
+def test_doctor_fits_a_screen_and_ends_with_one_step(cli, monkeypatch, variables, words, step):
+    monkeypatch.setattr("safecast.frameworks.tvm.ADAPTER.installed_version", lambda: "0.27.0.post1")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    text = cli("doctor")[1]
+    lines = text.splitlines()
+    assert len(lines) <= 30 and max(map(len, lines)) <= 100
+    assert words in text and "out of reach" in text and "apache-tvm" in text
+    assert lines[-1].startswith("Next: ") and step in lines[-1]
+
+
+def test_the_help_groups_every_command_and_the_version_is_one(python):
+    shown = python("-m", "safecast", "--help").stdout
+    modules = (CHECKOUT / "safecast" / "cli").glob("[a-z]*.py")
+    assert sorted(re.findall(r"^  (\w+)  ", shown, re.MULTILINE)) == sorted(p.stem for p in modules)
+    assert "My numbers are wrong:" in shown
+    assert python("-m", "safecast", "--version").stdout == f"safecast {safecast.__version__}\n"
+
+
+def test_a_long_command_shows_a_bar_on_a_terminal_and_nothing_in_a_log(python, toy, terminal):
+    toy = {**toy, "SAFECAST_RULES": str(CHECKOUT / "tests" / "toy" / "rule.toml")}
+    command = ["-m", "safecast", "check", "neg-after-abs"]
+    assert python(*command, **toy).stderr == ""
+    subprocess.run([sys.executable, *command], env={**os.environ, **toy}, stderr=terminal[0])
+    assert "1/1" in terminal[1]("neg-after-abs: mitigated")
+
+
+@pytest.mark.parametrize(
     ("version", "words"), [("99.0", "UNMEASURED"), ("0.10.2", "needless from 0.1")]
 )
 def test_doctor_speaks_of_other_releases(cli, monkeypatch, version, words):
     monkeypatch.setattr("jaxlib.version.__version__", version)
-    assert words in cli("doctor")[1]
+    assert words in cli("doctor", "--all")[1]
 
 
 @pytest.mark.parametrize(
     "command",
-    [["doctor"], ["rules", "list"], ["rules", "show", "stored-rule"], ["advise", "jaxlib==0.7.0"]],
+    [
+        ["doctor", "--all"],
+        ["rules", "list"],
+        ["rules", "show", "stored-rule"],
+        ["advise", "jaxlib==0.7.0"],
+    ],
 )
 def test_a_rule_known_only_from_a_report_is_labelled(cli, monkeypatch, command):
     monkeypatch.setenv("SAFECAST_RULES", str(STORED))
@@ -63,7 +106,7 @@ def test_check_gives_a_verdict_and_fails_on_an_open_fault(
     monkeypatch.setenv("SAFECAST_DISABLE", disabled)
     exit_code, output = cli("check", rule)
     assert exit_code == code
-    assert f"[1/1] {rule}: {verdict}" in output
+    assert f"{rule}  {verdict}" in output
 
 
 @pytest.mark.parametrize(("exact", "code"), [("", 0), ("1", 1)])

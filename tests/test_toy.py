@@ -1,6 +1,7 @@
 """A framework that the package has never heard of gets every command from one module."""
 
 import json
+import re
 
 import pytest
 
@@ -24,16 +25,17 @@ def test_it_is_checked_and_then_guarded_without_a_warning(safecast):
     assert (done.stdout, done.stderr) == ("[-6]\n", "safecast: fired: neg-after-abs x1\n")
 
 
-def test_verify_finds_its_fault(safecast):
+def test_verify_finds_its_fault(safecast, write):
     done = safecast("verify", "--json", "model.py")
     assert (done.returncode, json.loads(done.stdout)["findings"][0]["ops"]) == (1, ["abs", "neg"])
     done = safecast("verify", "model.py", SAFECAST_RULES=RULE)
     assert done.returncode == 0
-    assert done.stdout.splitlines()[-2:] == [
-        "neg-after-abs fired; its cure changed the result",
-        "0 findings in 1 compiled program; 1 of 1 call examined, "
-        "and 100% of the sampled work judged.",
-    ]
+    *_, fired, counts, conclusion = done.stdout.splitlines()
+    assert fired == "neg-after-abs fired; its cure changed the result"
+    assert counts.startswith("0 findings in 1 compiled program; 1 of 1 call examined, and 100%")
+    assert re.match("The compiler was right in the 100% .* which your own run lacks", conclusion)
+    write("own.py", f"import safecast; safecast.install(); {PROGRAM}")
+    assert safecast("verify", "own.py", SAFECAST_RULES=RULE).stdout.endswith("could be judged.\n")
 
 
 def test_a_run_in_which_nothing_was_judged_does_not_pass(safecast, write):

@@ -91,7 +91,7 @@ def try_fault(probe: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if report["verdict"] != "cured":
         return {**result, "problem": report["verdict"]}
     own = {"SAFECAST_RULES": str(folder / "out"), "SAFECAST_CACHE": str(folder / "cache")}
-    if ": mitigated" not in safecast("check", fault["rule"], **own).stderr:
+    if "1 mitigated" not in safecast("check", fault["rule"], **own).stdout:
         return {**result, "problem": "the rule's probe does not show its cure"}
     return result if fault["reproduces"] else {**result, "problem": "it does not reproduce"}
 

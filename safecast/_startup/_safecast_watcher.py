@@ -17,6 +17,22 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 def watch() -> None:
     if not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Watcher())
+        if os.environ.get("SAFECAST_SUMMARY") == str(os.getpid()):
+            import atexit
+
+            atexit.register(
+                _sum_up, os.getpid(), os.getenv("SAFECAST_JOB", "").split(os.pathsep)[0]
+            )
+
+
+def _sum_up(process: int, folder: str) -> None:
+    """For `safecast run`, whose program may be a launcher that imports no framework itself."""
+    if process == os.getpid() and os.path.isdir(folder) and os.listdir(folder):
+        try:
+            from safecast._job import print_summary
+        except (ImportError, SyntaxError):  # another environment's Python: `run` has a stand-in
+            return
+        print_summary(folder)
 
 
 class _Watcher:

@@ -1,6 +1,6 @@
 """The command line: argument parsing and printing only.
 
-A command is a module here. Its docstring is its help, and it has `configure(parser)` and
+A command is a module here. It is listed in `_COMMANDS`, and has `configure(parser)` and
 `run(args) -> int`. Only the module of the command that is asked for is imported.
 """
 
@@ -9,23 +9,60 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 
+from safecast import __version__
 from safecast._errors import SafecastError, printable
+
+_COMMANDS = {
+    "Protect my program": {
+        "run": "run a script or command under the guard",
+        "enable": "guard every Python of this environment",
+        "disable": "undo that",
+        "doctor": "which known faults this machine has, and what to do next",
+        "check": "prove those faults and their cures on this machine's compiler",
+    },
+    "My numbers are wrong": {
+        "verify": "is the compiler to blame, and at which line?",
+        "diagnose": "shrink the fault, and write its cure and a bug report",
+    },
+    "My numbers changed": {
+        "advise": "the known faults of any release, and the nearest release without them",
+        "conform": "which ops and dtypes the installed compiler gets wrong, to the last bit",
+    },
+    "I maintain rules": {
+        "rules": "list, show, lint and explain rules",
+        "hunt": "search for new faults with generated programs",
+    },
+}
+
+
+def _overview() -> str:
+    groups = (
+        "\n".join([f"{question}:", *(f"  {name:10}{words}" for name, words in group.items())])
+        for question, group in _COMMANDS.items()
+    )
+    return "\n\n".join([*groups, "`safecast COMMAND --help` says more."])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="safecast", description="Shields ML programs from known compiler faults."
+        prog="safecast",
+        description="Shields ML programs from faults in the compilers under them.",
+        usage="%(prog)s [-h] [--version] COMMAND ...",
+        epilog=_overview(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="version", version=f"safecast {__version__}")
+    commands = parser.add_subparsers(
+        prog="safecast", required=True, metavar="COMMAND", help=argparse.SUPPRESS
+    )
     argv = sys.argv[1:] if argv is None else argv
-    names = [found.name for found in pkgutil.iter_modules(__path__) if found.name[0] != "_"]
+    names = [name for group in _COMMANDS.values() for name in group]
     for name in [name for name in argv[:1] if name in names] or names:
         module = importlib.import_module(f"{__name__}.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command = commands.add_parser(name, description=module.__doc__)
         command.add_argument("--json", action="store_true", help="print JSON")
         command.set_defaults(run_command=module.run)
         module.configure(command)

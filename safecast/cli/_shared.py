@@ -111,7 +111,7 @@ def print_gaps(gaps: Sequence[Mapping[str, str]]) -> None:
         print("".join(f"  {gap['symptom']} ({gap['reason']})\n" for gap in gaps), end="")
 
 
-def progress(message: str) -> None:
+def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from safecast._errors import SafecastError
 from safecast.adapter import adapters
 from safecast.cli import _shared
+from safecast.cli._progress import Progress
 from safecast.guard.activation import APPLIED, Evidence, cache_of, current_facts, decide
 from safecast.guard.settings import Settings
 from safecast.probing import Prober, worst
@@ -34,10 +35,10 @@ def run(args: argparse.Namespace) -> int:
         wanted = " or ".join(sorted({rule.framework for rule in chosen})) or "a rule"
         raise SafecastError(f"nothing to check without {wanted}")
     entries = []
-    with Prober(settings) as prober:
+    with Prober(settings) as prober, Progress("rules") as progress:
         for rule, facts in rules:
             entries.append(entry := _check(prober, rule, facts, settings))
-            _shared.progress(f"[{len(entries)}/{len(rules)}] {rule.id}: {entry['verdict']}")
+            progress.count(len(entries), len(rules), f"{rule.id}: {entry['verdict']}")
     # The user has not asked for last bits, so those faults are shown but fail nothing.
     vulnerable = [entry for entry in entries if entry["verdict"] == "vulnerable"]
     tolerated = [entry for entry in vulnerable if entry["tier"] == "exact" and not settings.exact]

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import argparse
 import json
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 from safecast._errors import SafecastError
 from safecast.adapter import adapters
 from safecast.cli import _shared
+from safecast.cli._progress import Progress
 from safecast.conformance.reference.formats import FORMATS
 from safecast.conformance.sweep import page
-from safecast.conformance.sweep.cells import Result
 from safecast.conformance.sweep.measure import Sweeps
 from safecast.conformance.sweep.plan import CONTEXTS, LEVELS, OPS, Plan
 from safecast.conformance.sweep.report import Report, sweep
 
 _FAILURES_SHOWN = 10
-_PROGRESS_SECONDS = 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,9 +48,15 @@ def run(args: argparse.Namespace) -> int:
     guard = "off" if args.unguarded else "exact" if args.exact or settings.exact else "default"
     journal = args.out / "journal.jsonl"
     try:
-        report = sweep(
-            plan, guard, jobs=jobs, journal_path=journal, resume=args.resume, on_result=_progress()
-        )
+        with Progress("programs") as bar:
+            report = sweep(
+                plan,
+                guard,
+                jobs=jobs,
+                journal_path=journal,
+                resume=args.resume,
+                on_result=bar.count,
+            )
         as_json = json.dumps(report.to_json())
         (args.out / "report.json").write_text(as_json)
         (args.out / "report.html").write_text(page.render(report), encoding="utf-8")
@@ -61,25 +64,13 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         raise SafecastError(f"cannot keep the results in {args.out}: {error}") from error
     except KeyboardInterrupt:
-        _shared.progress("interrupted; the same command with --resume goes on")
+        _shared.say("interrupted; the same command with --resume goes on")
         raise
     if args.json:
         print(as_json)
     else:
         _print_summary(report, args.out)
     return int(bool(report.failures))
-
-
-def _progress() -> Callable[[Result, int, int], None]:
-    began = shown = time.monotonic()
-
-    def show(result: Result, done: int, total: int) -> None:
-        nonlocal shown
-        if done == total or time.monotonic() - shown >= _PROGRESS_SECONDS:
-            shown = time.monotonic()
-            _shared.progress(f"[{done}/{total}] {shown - began:.0f} s: {result.cell}")
-
-    return show
 
 
 def _print_summary(report: Report, folder: Path) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from safecast.cli import _shared, verify
+from safecast.cli._progress import Progress
 from safecast.diagnose.diagnosis import Diagnosis
 from safecast.diagnose.finding import Finding
 from safecast.diagnose.releases import find_uv
@@ -54,14 +55,14 @@ def run(args: argparse.Namespace) -> int:
         if args.releases:
             find_uv()  # its lack stops us now, not after the search
         prepare_folder(args.out)
-        with Session(args.budget, args.hang_after, verify.progress_printer()) as session:
+        with Progress() as bar, Session(args.budget, args.hang_after, bar.step) as session:
             session.enter_context(_shared.signals_as_interrupts())
             diagnosis = Diagnosis(session, launch, args.min_coverage)
             diagnosis.run(args.releases)
             files = write_folder(diagnosis.findings, args.out, args.keep_data)
         last_words = tail(output, _OUTPUT_SHOWN)
     if diagnosis.verdict == "own bug":
-        _shared.progress(f"safecast: the program's output ends with:\n{last_words}")
+        _shared.say(f"safecast: the program's output ends with:\n{last_words}")
     if args.json:
         _shared.print_json({
             "verdict": diagnosis.verdict,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import os
 import re
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from safecast import host
 from safecast._errors import SafecastError, printable, unknown
 from safecast.adapter import adapters
 from safecast.cli import _shared, verify
+from safecast.cli._progress import Progress
 from safecast.cli._shared import count
 from safecast.guard.activation import APPLIED, current_evidence, decide, load_table
 from safecast.guard.settings import Settings
@@ -25,7 +26,7 @@ from safecast.hunt.model import FINDINGS, CaseResult, FailureGroup, HuntPlan
 from safecast.hunt.search import Hunt, Limits
 from safecast.hunt.summary import summarize
 
-_DEFAULT_BUDGET, _PROGRESS_SECONDS = 600.0, 10
+_DEFAULT_BUDGET = 600.0
 _LEAST_GIGABYTES = 2
 
 
@@ -64,11 +65,11 @@ def run(args: argparse.Namespace) -> int:
     limits = Limits(seconds, args.programs, args.jobs or _shared.cores(), int(args.memory * 2**30))
     hunt, is_interrupted = Hunt(plan, args.out, _header(plan)), False
     try:
-        with _shared.signals_as_interrupts():
-            hunt.run(limits, _progress(hunt))
+        with _shared.signals_as_interrupts(), Progress("programs") as bar:
+            hunt.run(limits, functools.partial(_show, bar, hunt, args.programs))
     except KeyboardInterrupt:
         is_interrupted = True
-        _shared.progress("interrupted; the same command goes on")
+        _shared.say("interrupted; the same command goes on")
     summary = {**summarize(hunt), "interrupted": is_interrupted}
     try:
         with (args.out / "summary.json").open("w") as file:
@@ -130,22 +131,11 @@ def _header(plan: HuntPlan) -> dict[str, Any]:
     }
 
 
-def _progress(hunt: Hunt) -> Callable[[CaseResult | FailureGroup], None]:
-
-    shown = time.monotonic()
-
-    def show(entry: CaseResult | FailureGroup) -> None:
-        nonlocal shown
-        if isinstance(entry, FailureGroup):
-            if entry.verdict in FINDINGS:
-                _shared.progress(printable(f"{entry.verdict}: {entry.symptom}"))
-        elif time.monotonic() - shown >= _PROGRESS_SECONDS:
-            shown = time.monotonic()
-            found = sum(group.verdict in FINDINGS for group in hunt.groups.values())
-            programs = count(len(hunt.results), "program")
-            _shared.progress(f"[{entry.seconds:.0f} s] {programs}, {count(found, 'finding')}")
-
-    return show
+def _show(bar: Progress, hunt: Hunt, total: int | None, entry: CaseResult | FailureGroup) -> None:
+    if isinstance(entry, FailureGroup) and entry.verdict in FINDINGS:
+        bar.say(f"{entry.verdict}: {entry.symptom}")
+    found = sum(group.verdict in FINDINGS for group in hunt.groups.values())
+    bar.count(len(hunt.results), total, count(found, "finding"))
 
 
 def _print(summary: Mapping[str, Any], folder: Path) -> None:

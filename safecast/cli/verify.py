@@ -5,18 +5,18 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 from safecast._errors import SafecastError
 from safecast.adapter import adapters
 from safecast.cli import _shared
+from safecast.cli._progress import Progress
 from safecast.cli._shared import count
 from safecast.diagnose.backend import backend_types
 from safecast.diagnose.finding import Finding
 from safecast.diagnose.launch import Launch
 from safecast.diagnose.verify import Verification, percent
+from safecast.guard import site_packages
 from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
 from safecast.sandbox.session import Session
@@ -79,24 +79,10 @@ def launch_of(args: argparse.Namespace, output: int | None) -> Launch:
     return Launch(program, settings, args.call, output)
 
 
-def progress_printer() -> Callable[[str], None]:
-    """Leaves out a message that comes hard upon one of the same kind."""
-    last = ("", 0.0)
-
-    def show(message: str) -> None:
-        nonlocal last
-        kind, now = message.split()[0], time.monotonic()
-        if kind not in ("judging", "shrunk", "trying") or kind != last[0] or now - last[1] > 2:
-            _shared.progress(f"safecast: {message}")
-            last = (kind, now)
-
-    return show
-
-
 def run(args: argparse.Namespace) -> int:
 
     launch = launch_of(args, sys.stderr.fileno() if args.json else None)
-    with Session(args.budget, args.hang_after, progress_printer()) as session:
+    with Progress() as progress, Session(args.budget, args.hang_after, progress.step) as session:
         session.enter_context(_shared.signals_as_interrupts())
         result = Verification(session, launch)
         with session.until_stopped():
@@ -186,14 +172,34 @@ def _print(result: Verification, stopped_by: str | None, min_coverage: float) ->
     if result.ending and result.ending.returncode != 0:
         print(f"The program {result.ending}.")
     share = result.coverage.share
-    is_short = share < min_coverage and not (result.findings or result.refusals)
     print(
         f"{count(len(result.findings) + len(result.refusals), 'finding')} in "
         f"{count(result.programs, 'compiled program')}; "
         f"{result.calls_judged} of {count(result.calls, 'call')} examined, "
-        f"and {percent(share)} of the sampled work judged"
-        + (f", which is less than {percent(min_coverage)}." if is_short else ".")
+        f"and {percent(share)} of the sampled work judged."
     )
+    print(_conclusion(result, bool(stopped_by), min_coverage))
+
+
+def _conclusion(result: Verification, is_stopped: bool, min_coverage: float) -> str:
+    judged = f"the {percent(result.coverage.share)} of the sampled work that could be judged"
+    if result.findings:
+        said = "The compiler gets this program wrong, and `safecast diagnose` looks for a cure"
+    elif result.refusals:
+        said = "This program meets a known compiler fault, which was not cured"
+    elif is_stopped or result.returncode is None or result.coverage.share < min_coverage:
+        said = f"It is too early to call this program right, with only {judged}"
+    elif result.returncode:
+        said = f"The program failed, but the compiler was right in {judged}"
+    else:
+        said = f"The compiler was right in {judged}"
+    is_cured = any(effect is not False for effect in result.cure_effects().values())
+    if is_cured and not (result.has_own_guard or site_packages.is_enabled()):
+        said += (
+            "; but it ran under safecast's cures, which your own run lacks until it calls "
+            "safecast.install() or starts with `safecast run`"
+        )
+    return f"{said}."
 
 
 def _some(items: list[str], most: int) -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safecast._state import firings
+from safecast._state import firings, is_programs_own
 from safecast.diagnose.recording import CALLS_VARIABLE, COMPILING, RecordedProgram, Recording
 from safecast.guard.children import RECORDING_VARIABLE
 from safecast.guard.user_line import calling_line
@@ -96,6 +96,8 @@ class Recorder:
         if fired := firings() - before:
             with contextlib.suppress(OSError):
                 self._recording.write(handle.key, call, "fired", fired)
+                if is_programs_own():
+                    self._recording.write(handle.key, call, "installed", [])
 
     def note_error(self, handle: ProgramHandle, call: int, error: Exception) -> None:
         if call == COMPILING or call in self._sampled or not self._recording.entries("error"):

@@ -63,6 +63,8 @@ class Verification:
         self.coverage = Coverage()
         self.cures: dict[str, list[bool | None]] = {}
         """For each rule that fired: whether it changed the result of each call that it met."""
+        self.has_own_guard = False
+        """The program installs the guard itself."""
         self.refusals: list[str] = []
         self.calls_to_record: list[int] = []
         """Calls that failed, and were not in the sample."""
@@ -87,6 +89,7 @@ class Verification:
         recording = self._recording
         keys = [key for key, _ in recording.entries("program")]
         self.programs, self.calls = len(keys), recording.call_count()
+        self.has_own_guard = bool(recording.entries("installed"))
         self._uncounted: dict[str, set[int]] = defaultdict(set)
         for key, call in recording.entries("skipped"):
             self._leave(key, (recording.read(key, call, "skipped") or [""])[0])

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from safecast._errors import KnownFaultError, SafecastError, SafecastWarning, printable
+from safecast._errors import KnownFaultError, SafecastError, printable
+from safecast._events import emit, warn_at
 from safecast.adapter import Adapter, Where
 from safecast.guard.activation import APPLIED, Evidence, current_facts, decide
 from safecast.guard.children import EXPLAIN_VARIABLE
 from safecast.guard.settings import Settings
-from safecast.guard.user_line import best_line, is_allowed
+from safecast.guard.user_line import as_shown, best_line, is_allowed
 from safecast.table import Facts, Rule, Table
 
 if TYPE_CHECKING:
     from safecast.table.match import Matcher
 
-logger = logging.getLogger("safecast")
 _announced: set[str] = set()
 
 
@@ -54,7 +52,7 @@ class ActiveRules:
                 f"safecast has not measured {self._framework.distribution} {facts.version}, so "
                 "it may leave a known fault uncured. Run `safecast check` once on this host."
             )
-            warnings.warn(message, SafecastWarning, stacklevel=1)
+            warn_at(best_line(None), message)
         return tuple(r for r in rules if decide(r, evidence, self._settings).state in APPLIED)
 
     def matcher(self, rules: Iterable[Rule]) -> Matcher:
@@ -69,11 +67,9 @@ class ActiveRules:
     def fire(self, rule: Rule, *sites: Where | None) -> bool:
         with self._counting:
             self._fired[rule.id] += 1
-        mode = self._settings.mode
-        if mode == "fix":
-            if logger.isEnabledFor(logging.INFO):
-                message = _describe(rule, next(_lines(sites)))
-                logger.info("%s Remedy: %s.", message, rule.remedy.name)
+        where = next(iter(sites), None)
+        emit("fired", lambda: best_line(where and where()), framework=rule.framework, rule=rule.id)
+        if (mode := self._settings.mode) == "fix":
             return True
         for line in dict.fromkeys(_lines(sites)):
             if is_allowed(line, rule.id):
@@ -81,7 +77,7 @@ class ActiveRules:
             if mode == "raise":
                 advice = f"To accept the cure, end that line with `# safecast: allow {rule.id}`."
                 raise KnownFaultError(f"{_describe(rule, line)} {advice}")
-            warnings.warn(_describe(rule, line), SafecastWarning, stacklevel=1)
+            warn_at(line, f"{_describe(rule, line)} SAFECAST_MODE=warn leaves it uncured.")
         return self.cures
 
     def refuse(self, rule: Rule, advice: str, where: Where | None) -> None:
@@ -95,4 +91,4 @@ def _lines(sites: Iterable[Where | None]) -> Iterator[str]:
 
 def _describe(rule: Rule, line: str) -> str:
     label = " (known only from a report)" if rule.evidence == "reported" else ""
-    return f"{line}: known compiler fault {rule.id}{label}: {printable(rule.symptom)}"
+    return f"{as_shown(line)}: known compiler fault {rule.id}{label}: {printable(rule.symptom)}"

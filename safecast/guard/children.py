@@ -14,8 +14,10 @@ RECORDING_VARIABLE = "SAFECAST_RECORDING"
 """Set by `safecast verify`: the folder to record into."""
 EXPLAIN_VARIABLE = "SAFECAST_EXPLAIN"
 """Set by `safecast rules explain`; see `explaining`."""
+JOB_VARIABLE = "SAFECAST_JOB"
+"""Set by `safecast run` and by pytest: the folders in which each process keeps its totals."""
 SUMMARY_VARIABLE = "SAFECAST_SUMMARY"
-"""Set by `safecast run`: the id of the process that is to say at its exit which rules fired."""
+"""Set by `safecast run`: the id of the process that sums up the first of those at its exit."""
 
 
 @dataclass(frozen=True)

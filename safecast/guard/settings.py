@@ -26,6 +26,8 @@ class Settings:
     rules: tuple[str, ...] = ()
     ignore_table: bool = False
     verify: bool = False
+    events: str = ""
+    """The file to which they are added."""
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Settings:
@@ -39,7 +41,8 @@ class Settings:
             except SafecastError:
                 others = cls()
             return replace(others, disable_all=True)
-        return cls().with_arguments(
+        events = environment.get("SAFECAST_EVENTS", "").strip()
+        return cls(events=events and _path(events)).with_arguments(
             disable=environment.get("SAFECAST_DISABLE"),
             force=environment.get("SAFECAST_FORCE"),
             exact=truth("SAFECAST_EXACT"),
@@ -97,6 +100,7 @@ class Settings:
             "SAFECAST_RULES": os.pathsep.join(self.rules),
             "SAFECAST_IGNORE_TABLE": "1" if self.ignore_table else "",
             "SAFECAST_VERIFY": "1" if self.verify else "",
+            "SAFECAST_EVENTS": self.events,
         }
 
 

@@ -26,12 +26,12 @@ def calling_line() -> str | None:
     import traceback
 
     stack = traceback.walk_stack(sys._getframe())
-    # The code that a framework generates lies outside its folder, but is one of its modules.
-    generated = tuple(f"{name}._" for name in adapters())
+    # An adapter in the making, and code that a framework generates, lie in other folders.
+    ours = [f"{name}._" for name in adapters()] + [type(a).__module__ for a in adapters().values()]
     return user_line(
         (frame.f_code.co_filename, line)
         for frame, line in stack
-        if not str(frame.f_globals.get("__name__")).startswith(generated)
+        if not str(frame.f_globals.get("__name__")).startswith(tuple(ours))
     )
 
 
@@ -40,6 +40,15 @@ def best_line(traced: str | None) -> str | None:
     if traced and not _remoteness(traced):
         return traced
     return min(filter(None, (traced, calling_line())), key=_remoteness, default=None)
+
+
+def as_shown(line: str) -> str:
+    """In a notebook, the cell takes the place of the file that its kernel has made up."""
+    file, _, number = line.rpartition(":")
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    cell = name_of and name_of(file)
+    return f"{' '.join(cell)}, line {number}" if cell else line
 
 
 def is_allowed(line: str, rule_id: str) -> bool:

@@ -13,6 +13,8 @@ its roundings slightly moved, and the compiler may differ by a multiple of what 
 
 from __future__ import annotations
 
+import cmath
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,6 +55,14 @@ class Mismatch(NamedTuple):
     got: complex = 0
     want: complex = 0
     """These two are of one wrong element."""
+
+    @property
+    def error(self) -> float:
+        """Relative to the larger of the two. 1 if either is not finite."""
+        if not (cmath.isfinite(self.got) and cmath.isfinite(self.want)) or self.got == self.want:
+            return 1.0
+        size = max(abs(self.got / 2), abs(self.want / 2), math.ulp(0))  # halves cannot overflow
+        return abs(self.got / 2 - self.want / 2) / size
 
 
 @dataclass(frozen=True)

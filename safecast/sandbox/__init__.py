@@ -29,6 +29,8 @@ _START = (
     "import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[3:];"
     "from safecast.sandbox import _serve; _serve(int(sys.argv[1]), sys.argv[2])"
 )
+# The self-check would heal the faults that are studied here, and they are no events of the user's.
+_BLANKED = ("SAFECAST_VERIFY", "SAFECAST_EVENTS", "SAFECAST_JOB")
 _OUTPUT_KEPT = 2000
 _LEAST_MEMORY_CAP = 4 * 2**30
 
@@ -136,8 +138,7 @@ class Sandbox:
         with theirs:
             self._server = subprocess.Popen(
                 [sys.executable, "-c", _START, str(theirs.fileno()), self._preload, *sys.path],
-                # The self-check would heal the very faults that are studied here.
-                env={**os.environ, **self._env, "SAFECAST_VERIFY": ""},
+                env={**os.environ, **self._env, **dict.fromkeys(_BLANKED, "")},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -7,11 +7,10 @@ import functools
 import shlex
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from safecast._errors import (
     Inconclusive,
@@ -20,11 +19,11 @@ from safecast._errors import (
     SafecastWarning,
     error_summary,
 )
+from safecast._events import EventKind, emit, warn_at
 from safecast.adapter import Detach, Guard
 from safecast.guard.activation import cache_of
-from safecast.guard.active_rules import logger
 from safecast.guard.settings import Settings
-from safecast.guard.user_line import best_line
+from safecast.guard.user_line import as_shown, best_line
 from safecast.judge import OUTCOMES, Verdict
 from safecast.self_check.cache import FORMAT, CachedVerdict, VerdictCache
 from safecast.self_check.result import CheckedProgram, CheckResult
@@ -194,6 +193,10 @@ class ProgramCheck:
         if self.variant:
             variants.use(name)
         self.report(verdict)
+        numbers = [mismatch for mismatch in verdict.mismatches if mismatch.aspect == "value"]
+        error = max((mismatch.error for mismatch in numbers), default=None)
+        count = sum(mismatch.wrong_elements for mismatch in numbers) or None
+        self._emit("wrong", verdict=verdict.kind, error=error, wrong_elements=count)
         self._act(is_quiet=not is_new)
 
     @contextlib.contextmanager
@@ -211,10 +214,8 @@ class ProgramCheck:
             self.report(Verdict("unchecked", detail))
 
     def report(self, verdict: Verdict) -> None:
-        if verdict.outcome in ("unchecked", "undecided"):
-            line, name = self.program.line, self.program.name
-            logger.info("%s: %s is %s: %s", line, name, verdict.outcome, verdict.detail)
         self._note(verdict.outcome, verdict.detail)
+        self._emit("checked", verdict=verdict.outcome)
         if self._cache:
             self._cache.write(self._state)
 
@@ -222,7 +223,7 @@ class ProgramCheck:
         """The program cannot be checked, now or later."""
         self._is_stopped = True
         self._note("unchecked", reason)
-        logger.info("%s", self.program)
+        self._emit("checked", verdict="unchecked")
 
     def crash_marker(self, step: str) -> contextlib.AbstractContextManager[None]:
         """If the process dies within, `crashes_in(step)` counts that. A step is one word."""
@@ -233,7 +234,10 @@ class ProgramCheck:
 
     def _recall(self, earlier: CachedVerdict) -> None:
         self._note(earlier.verdict, "" if earlier.verdict == "right" else "in an earlier run")
+        self._emit("checked", verdict=earlier.verdict)
         if earlier.verdict == "wrong":
+            if not self.variant:
+                self._emit("wrong", verdict="in an earlier run")
             self._act(is_quiet=bool(self.variant))
 
     def _note(self, verdict: str, detail: str) -> None:
@@ -245,35 +249,46 @@ class ProgramCheck:
                 self._self_check.results._set(self.program, worst)
 
     def _act(self, is_quiet: bool) -> None:
-        program, mode = self.program, self._self_check.settings.mode
+        program, settings = self.program, self._self_check.settings
         program.healed_by = self.variant
         self._is_stopped = not self.variant and not self._self_check.is_on_demand
         if self.variant:
-            outcome = f"It is now compiled as the variant '{self.variant}', which is right."
-        elif mode == "fix":
+            self._emit("healed", variant=self.variant)
+            outcome = (
+                f"safecast has compiled it another way ('{self.variant}'), so this call and later "
+                "ones are right."
+            )
+        elif settings.mode == "fix":
             outcome = "No other way to compile it is right; SAFECAST_MODE=warn lets it run."
         else:
-            outcome = f"SAFECAST_MODE={mode} leaves it so."
-        message = (
-            f"{program.line}: the compiler gets {program.name} wrong: {program.detail}. {outcome} "
-            f"For a rule and a report, run: {_diagnose_command(self._self_check.settings)}"
-        )
-        logger.info("%s", message)
+            outcome = f"SAFECAST_MODE={settings.mode} leaves it so."
         if self._self_check.is_on_demand or (is_quiet and self.variant):
             return
-        if mode != "warn" and not self.variant:
+        message = (
+            f"{as_shown(program.line)}: the compiler gets {program.name} wrong: {program.detail}. "
+            f"{outcome} For a rule and a report, run: {_diagnose_command(settings)}"
+        )
+        if settings.mode != "warn" and not self.variant:
             self._refusal = message
             raise KnownFaultError(message)
-        warnings.warn(message, SafecastWarning, stacklevel=1)
+        warn_at(program.line, message)
+
+    def _emit(self, kind: EventKind, **fields: Any) -> None:
+        self_check, program = self._self_check, self.program
+        fields |= {"framework": self_check.framework, "program": program.name}
+        emit(kind, lambda: program.line, self_check.is_on_demand, **fields)
 
 
 def _diagnose_command(settings: Settings) -> str:
+    """Without the program's arguments, which may hold secrets."""
     main = sys.modules.get("__main__")
     if spec := getattr(main, "__spec__", None):
-        program = ["-m", spec.name.removesuffix(".__main__"), *sys.argv[1:]]
+        program = ["-m", spec.name.removesuffix(".__main__")]
     else:
-        program = sys.argv if getattr(main, "__file__", None) else []
+        program = sys.argv[:1] if getattr(main, "__file__", None) else []
     if not program or "ipykernel" in sys.modules:
         program = ["YOUR_SCRIPT.py"]
-    flags = ["--ignore-table"] * settings.ignore_table
+    elif sys.argv[1:]:
+        program.append("YOUR_ARGUMENTS")
+    flags = ["--ignore-table"] if settings.ignore_table else []
     return shlex.join(["safecast", "diagnose", *flags, "--out", "found", *program])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 _LINES_SHOWN = 8
@@ -65,6 +66,20 @@ class CheckResult:
         programs = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
         return f"programs: {programs}; coverage {int(100 * self.coverage)}%"
 
+    def to_json(self) -> dict[str, Any]:
+        """Without `value`. A program's `detail` may quote an element of a wrong result."""
+        return {
+            "right": self._right,
+            "right_ops": self._right_size,
+            "coverage": self.coverage,
+            "not_right": list(map(asdict, self._open)),
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> CheckResult:
+        programs = [CheckedProgram(**program) for program in data["not_right"]]
+        return cls(None, programs, data["right"], data["right_ops"])
+
     def _set(self, program: CheckedProgram, verdict: str) -> None:
         change = (verdict == "right") - (program.verdict == "right")
         self._right += change
@@ -73,7 +88,11 @@ class CheckResult:
             self._open.append(program)
         program.verdict = verdict
 
-    def _add(self, other: CheckResult) -> None:
-        self._open += other._open
+    def _add(self, other: CheckResult, prefix: str = "") -> None:
+        self._open += [replace(program, line=prefix + program.line) for program in other._open]
         self._right += other._right
         self._right_size += other._right_size
+
+    def _since(self, earlier: CheckResult) -> CheckResult:
+        right, size = self._right - earlier._right, self._right_size - earlier._right_size
+        return CheckResult(None, self._open[len(earlier._open) :], right, size)

@@ -136,7 +136,9 @@ def test_an_endless_loop_is_not_blamed_on_the_compiler(command, write, survivors
     assert "a loop that may be endless" in str(report["last_run"]["not_judged"])
 
 
-def test_an_interrupt_keeps_the_best_result_so_far(write, tmp_path, needs_fault, survivors):
+def test_an_interrupt_keeps_the_best_result_so_far(
+    write, tmp_path, needs_fault, survivors, terminal
+):
     script = write("model.py", buried(needs_fault("nan-at-least-zero").probes[0]))
     with subprocess.Popen(
         [
@@ -153,10 +155,10 @@ def test_an_interrupt_keeps_the_best_result_so_far(write, tmp_path, needs_fault,
         env={**os.environ, **HERE.env},
         cwd=tmp_path,
         stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
+        stderr=terminal[0],
         text=True,
     ) as process:
-        next(line for line in process.stdout if "proving" in line)
+        terminal[1]("proving")
         process.send_signal(signal.SIGINT)
         assert "NOT proven" in process.stdout.read()
     assert (process.returncode, survivors()) == (130, [])

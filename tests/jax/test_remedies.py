@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -12,6 +14,7 @@ from safecast import table
 from safecast.frameworks.jax.guard import probe
 from safecast.frameworks.jax.guard.remedies.rewrite import REWRITES, rewrite
 from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
+from safecast.sandbox import CallFailed, Sandbox
 from safecast.table.match import Matcher
 from tests.jax import kinds
 from tools import matrix
@@ -26,9 +29,20 @@ def cure(module):
 
 
 def test_each_faults_whole_kind_is_cured():
-    assert not all(map(kinds.is_right, filter(lambda name: name.startswith("abs "), kinds.KINDS)))
+    assert not all(kinds.is_right(name) for name in kinds.KINDS if name.startswith("abs "))
     safecast.install()
     assert [name for name in kinds.KINDS if not kinds.is_right(name)] == []
+
+
+@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="the count is of jax 0.10.2")
+def test_most_members_of_the_kinds_are_wrong_unguarded():
+    """135 of 203 with AVX2."""
+    right = 0
+    with Sandbox({"SAFECAST_DISABLE": "1"}, kinds.__name__) as sandbox:
+        for name in kinds.KINDS:
+            with contextlib.suppress(CallFailed):
+                right += sandbox.call(kinds.is_right, name, timeout=120)
+    assert 0 < right < len(kinds.KINDS) * 0.4
 
 
 def test_all_rewrites_at_once_keep_the_answers():

@@ -3,9 +3,12 @@
 The right value is that of the same program uncompiled. The rules' own probes are run elsewhere.
 """
 
+import contextlib
+
 import pytest
 
 import safecast
+from safecast.sandbox import CallFailed, Sandbox
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 from safecast.frameworks.torch.guard.probe import run_probe  # noqa: E402
@@ -136,6 +139,17 @@ def probe_of(inputs, program):
 def test_member_of_a_kind_is_right(kind):
     safecast.install()
     assert run_probe(probe_of(*KINDS[kind])) is None
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the count is of torch 2.13")
+def test_most_members_of_the_kinds_are_wrong_unguarded():
+    """41 of 54 with AVX2."""
+    right = 0
+    with Sandbox({"SAFECAST_DISABLE": "1"}) as sandbox:
+        for parts in KINDS.values():
+            with contextlib.suppress(CallFailed):
+                right += sandbox.call(run_probe, probe_of(*parts), timeout=600) is None
+    assert 0 < right < len(KINDS) * 0.4
 
 
 @pytest.mark.parametrize("name", HEALTHY)

@@ -413,3 +413,34 @@ def test_foreach_on_a_view_is_held_to_eagers_gradient(needs_fault):
     with healing():
         torch.compile(scaled)(x).backward()
     assert x.grad.tolist() == [3, 0]
+
+
+TWO_RANKS = """\
+import contextlib, json, os, torch, torch.distributed as dist, safecast
+from tests.torch import planting
+rank = int(os.environ["RANK"])
+dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+with planting.scaled(torch.ops.aten.amax.default) if rank else contextlib.nullcontext():
+    dist.all_reduce(torch.compile(lambda x: (x // 0.1).amax(0))(torch.ones(16)))
+json.dump(safecast.status().to_json(), open(f"status{rank}.json", "w"))
+dist.destroy_process_group()
+"""
+
+
+def test_torchrun_names_the_rank_and_line_of_a_fault(python, write, tmp_path, monkeypatch):
+    monkeypatch.delenv("SAFECAST_IGNORE_TABLE")
+    script = write("train.py", TWO_RANKS)
+    local = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    command = ("run", "--verify", "torchrun", "--nproc-per-node=2", *local, script)
+    done = python("-m", "safecast", *command, GLOO_SOCKET_IFNAME="lo", SAFECAST_EVENTS="events")
+    assert done.returncode == 0, done.stderr
+    events = list(map(json.loads, (tmp_path / "events").read_text().splitlines()))
+    wrong = [(e["rank"], e["line"], e["error"]) for e in events if e["kind"] == "wrong"]
+    assert wrong == [(1, f"{script}:6", 0.5)]
+    assert f"  rank 1: {script}:6: <lambda>: wrong" in done.stderr
+    statuses = [json.loads((tmp_path / f"status{n}.json").read_text()) for n in (0, 1)]
+    assert [status["self_check"]["right"] for status in statuses] == [1, 0]
+    assert "safecast: self-check: programs: 1 right, 1 wrong" in done.stderr
+    for rank, status in enumerate(statuses):
+        (fired,) = (rule for rule in status["rules"] if rule["fired"])
+        assert f"rank {rank}: {fired['id']} x{fired['fired']}, first at {script}:6" in done.stderr

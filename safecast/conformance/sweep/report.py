@@ -52,7 +52,7 @@ def sweep(
     jobs: int,
     journal_path: Path,
     resume: bool = False,
-    on_result: Callable[[Result, int, int], None] = lambda result, done, total: None,
+    on_result: Callable[[int, int, str], None] = lambda done, total, name: None,
 ) -> Report:
     """Leaves the journal in place: delete it once the report is safe."""
     cells = plan.cells()
@@ -71,7 +71,7 @@ def sweep(
 
     def record(result: Result) -> None:
         add(asdict(result))
-        on_result(result, len(results), len(cells))
+        on_result(len(results), len(cells), str(result.cell))
 
     with contextlib.closing(workers[0]):
         compiler, active_rules = workers[0].describe()

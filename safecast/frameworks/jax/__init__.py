@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class JaxAdapter(Adapter):
     name, distribution, version_module = "jax", "jaxlib", "jaxlib.version"
     vocabulary = VOCABULARY
+    out_of_reach = "GPU and TPU programs; executables compiled before install(), or deserialised"
     preload = f"{__name__}.guard.probe"
     describe = staticmethod(facts.describe)
 
@@ -30,6 +31,11 @@ class JaxAdapter(Adapter):
         from safecast.frameworks.jax.guard import probe
 
         return probe
+
+    def rank(self) -> int | None:
+        from safecast.frameworks.jax import private
+
+        return private.rank()
 
     def check_programs(self, self_check: SelfCheck) -> Detach:
         from safecast.frameworks.jax.self_check import check_programs

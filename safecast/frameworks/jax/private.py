@@ -6,6 +6,7 @@ import copy
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -14,7 +15,8 @@ import numpy as np
 import wrapt
 from jaxlib.mlir import ir
 
-from safecast._errors import SafecastError, warn_unguarded
+from safecast._errors import SafecastError
+from safecast._events import warn_unguarded
 
 _MODULE = "jax._src.compiler"
 _FUNCTION = "compile_or_get_cached"
@@ -151,6 +153,12 @@ def _check_signature(function: Any) -> None:
 def backend_has_started() -> bool:
     """True if anything may have been compiled. Starts no backend."""
     return bool(getattr(importlib.import_module(_BRIDGE), "_backends", True))
+
+
+def rank() -> int | None:
+    """Starts no backend, as `jax.process_index` would."""
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return int(state.process_id) if state and getattr(state, "client", None) is not None else None
 
 
 @functools.cache

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class TorchAdapter(Adapter):
     name, distribution, version_module = "torch", "torch", "torch.version"
     vocabulary = VOCABULARY
+    out_of_reach = "ops on a GPU; faults of Dynamo's own tracing; backends other than Inductor"
     describe = staticmethod(facts.describe)
 
     def attach(self, guard: Guard) -> Detach:
@@ -29,6 +30,11 @@ class TorchAdapter(Adapter):
         from safecast.frameworks.torch.guard import probe
 
         return probe
+
+    def rank(self) -> int | None:
+        from safecast.frameworks.torch import private
+
+        return private.rank()
 
     def check_programs(self, self_check: SelfCheck) -> Detach:
         from safecast.frameworks.torch.self_check import check_programs

@@ -116,6 +116,12 @@ def is_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
+def rank() -> int | None:
+    distributed = torch.distributed
+    is_joined = distributed.is_available() and distributed.is_initialized()
+    return int(distributed.get_rank()) if is_joined else None
+
+
 def schema(op: Operator) -> Any:
     return op._schema
 

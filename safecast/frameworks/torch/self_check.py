@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from safecast._errors import KnownFaultError, error_summary, fail_open
+from safecast._errors import KnownFaultError, error_summary
+from safecast._events import fail_open
 from safecast.adapter import Detach
 from safecast.frameworks.torch import private, tap
 from safecast.frameworks.torch.private import Function

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from safecast._errors import fail_open
+from safecast._events import fail_open
 from safecast.adapter import Detach
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.private import Function

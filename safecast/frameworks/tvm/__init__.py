@@ -30,6 +30,7 @@ class TvmAdapter(Adapter):
             "expect": list[int],
         },
     )
+    out_of_reach = "targets other than llvm and c; modules built before install()"
     describe = staticmethod(facts.describe)
 
     def attach(self, guard: Guard) -> Detach:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import tvm
 
-from safecast._errors import SafecastError, warn_unguarded
+from safecast._errors import SafecastError
+from safecast._events import warn_unguarded
 from safecast.frameworks.tvm import nodes
 from safecast.frameworks.tvm.nodes import Node
 from safecast.frameworks.tvm.ranges import Ranges

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jaxlib.mlir import ir
 
-from safecast._errors import SafecastError, warn_unguarded
+from safecast._errors import SafecastError
+from safecast._events import warn_unguarded
 from safecast.adapter import Guard, Where
 from safecast.frameworks.jax import facts, private
 from safecast.frameworks.jax.private import CompileOptions

@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
-from safecast._errors import warn_unguarded
+from safecast._events import warn_unguarded
 from safecast.adapter import Guard, Where
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.opaque_ops import OpaqueOp

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from safecast._errors import fail_open, warn_unguarded
+from safecast._events import fail_open, warn_unguarded
 from safecast.adapter import Guard
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.remedies.kernels import SCREENS, Arguments, Kernel

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from safecast._errors import fail_open
+from safecast._events import fail_open
 from safecast.adapter import Guard
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.facts import FAST_MATH

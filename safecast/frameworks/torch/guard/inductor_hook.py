@@ -12,7 +12,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from safecast._errors import KnownFaultError, SafecastWarning, fail_open, warn_unguarded
+from safecast._errors import KnownFaultError, SafecastWarning
+from safecast._events import fail_open, warn_unguarded
 from safecast.adapter import Guard
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard import loops, steps

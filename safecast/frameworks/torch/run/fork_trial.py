@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from safecast._events import Listeners, listen
 from safecast.frameworks.torch import private
 from safecast.sandbox import describe_exit
 
@@ -45,6 +46,7 @@ def crash_in_fork(step: Callable[[], object], *, in_new_thread: bool) -> str | N
 
 
 def _take(step: Callable[[], object], in_new_thread: bool) -> None:
+    listen(Listeners())
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for descriptor in (1, 2):

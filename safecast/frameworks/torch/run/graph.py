@@ -98,7 +98,6 @@ def is_dynamic(module: GraphModule) -> bool:
 
 def fingerprint(module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> str:
     """The same in every process that would compile the same code."""
-    distributed = torch.distributed
     facts = [
         *(str(part.graph) for part in graph_modules(module)),
         *map(_kind, module.graph.find_nodes(op="placeholder"), inputs),
@@ -107,7 +106,7 @@ def fingerprint(module: GraphModule, inputs: Sequence[Any], options: Mapping[str
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.get_num_threads(),
         # Else a rank would skip its check, on the word of one that is ahead and has other data.
-        distributed.is_available() and distributed.is_initialized() and distributed.get_rank(),
+        private.rank(),
     ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
