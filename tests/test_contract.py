@@ -7,7 +7,7 @@ import pytest
 
 from safecast.adapter import adapters, vocabularies
 from safecast.table.measurements import CpuRecord, Measurement, Record
-from tools import faults_page, matrix
+from tools import faults_page, matrix, vocabulary_page
 from tools.lab import CHECKOUT, Interpreter
 
 TOY_RULE = CHECKOUT / "tests" / "toy" / "rule.toml"
@@ -80,15 +80,13 @@ def test_a_new_release_takes_its_place_in_the_record():
     )
 
 
-def test_the_page_of_faults_is_current():
-    assert faults_page.page() == faults_page.PAGE.read_text(), "run: python -m tools.faults_page"
+@pytest.mark.parametrize("tool", [faults_page, vocabulary_page])
+def test_a_generated_page_is_current(tool):
+    assert tool.page() == tool.PAGE.read_text(), f"run: python -m {tool.__name__}"
 
 
-@pytest.mark.parametrize(("name", "page"), [("jax", "rules"), ("torch", "pytorch"), ("tvm", "tvm")])
-def test_each_remedy_is_built_and_described(name, page):
-    manual = (CHECKOUT / "docs" / f"{page}.md").read_text()
-    adapter = CHECKOUT / "safecast" / "frameworks" / name
-    sources = "".join(path.read_text() for path in adapter.rglob("*.py") if "remedies" in str(path))
-    for word, spec in vocabularies()[name].remedies.items():
-        assert f"`{word}`" in manual
-        assert f"def {spec.function.rpartition('.')[2]}(" in sources
+@pytest.mark.parametrize("name", ["jax", "torch"])
+def test_each_remedy_loads(name):
+    pytest.importorskip(name)
+    vocabulary, package = vocabularies()[name], f"safecast.frameworks.{name}.guard.remedies"
+    assert all(callable(vocabulary.remedy(package, word)) for word in vocabulary.remedies)

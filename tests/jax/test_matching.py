@@ -34,7 +34,7 @@ def test_every_op_of_the_installed_dialects_is_classified(dialect):
 
 
 def test_the_manual_describes_each_derived_attribute():
-    manual = (CHECKOUT / "docs" / "rules.md").read_text()
+    manual = (CHECKOUT / "docs" / "vocabulary.md").read_text()
     assert _DERIVED.keys() <= VOCABULARY.attrs.keys()
     assert [word for word in _DERIVED if f"`{word}`" not in manual] == []
 

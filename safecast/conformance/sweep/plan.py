@@ -1,4 +1,13 @@
-"""Which cells each level runs."""
+"""Which cells each level runs.
+
+A context says how the op is used: `alone`, `folded` on constants, with several `constant` operands
+or one `literal`, on a `broadcast`, as the body of a `scan`, or fed to a `max`, `sum`, `dot` or
+`select`. `quick` draws contexts for the common dtypes, `full` has them all for those, and
+`complete` for every dtype.
+
+Left out are 1-bit integers, float6 and float8_e5m3fnu, which jaxlib cannot even add on a CPU; and
+reductions of float8_e8m0fnu, which JAX itself starts from NaN.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The words of rules for torch. docs/pytorch.md says what each means."""
+"""The words of rules for torch. docs/vocabulary.md says what each means."""
 
 from safecast.table import OpSpec, RemedySpec, Vocabulary
 from safecast.table.vocabulary import NUMBERS, TRUTH, AttributeSpec

@@ -1,4 +1,14 @@
-"""Evaluates a program op by op in NumPy, with a bound on what any legal compiler may give."""
+"""Evaluates a program op by op in NumPy, with a bound on what any legal compiler may give.
+
+Integers and booleans must be equal. A float's worst-case bound is carried from op to op. Each
+rounding adds a last place, a division two, a function such as `exp` more, and a sum what its worst
+order can lose; exact operands whose result fits add nothing. A comparison, sort or cast to integer
+is open wherever a bound reaches over its edge. So reordering, fused multiply-add, excess precision,
+flushed subnormals and what StableHLO leaves open are no faults.
+
+After a few layers that bound passes anything. The spread of several evaluations, with their
+roundings falling other ways, then gives a narrower one.
+"""
 
 from safecast.frameworks.jax.run.judge.bounded import Bounded, is_inexact
 from safecast.frameworks.jax.run.judge.closeness import rejected, unconfirmed_count
