@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import safecast
 from benchmarks.measuring import cnn, compiled, interleaved, ratio, transformer
 from safecast.sandbox import Sandbox
-from safecast.self_check.check import SAMPLED_CALLS
+from safecast.self_check.schedule import SAMPLED_CALLS
 from tools import distilgpt2
 from tools.verify_planted import peak
 

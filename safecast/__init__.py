@@ -49,6 +49,7 @@ def install(
     mode: Literal["fix", "warn", "raise"] | None = None,
     rules: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
     verify: bool | None = None,
+    check_budget: float | None = None,
     on_event: Callable[[Event], object] | None = None,
 ) -> None:
     """Guards this process and the Python processes that it starts.
@@ -64,7 +65,9 @@ def install(
         mode: on a known fault, cure it, only warn, or raise KnownFaultError.
         rules: rule files or folders, which override shipped rules by id.
         verify: check a sample of each compiled program's calls against an independent run, and
-            heal it if the compiler is wrong.
+            heal it if the compiler is wrong. False stops that, and keeps what was healed.
+        check_budget: the share of the process's time for checks after each program's first
+            calls; 0.02 by default.
         on_event: gets each `Event` of this process, in the thread where it happens.
 
     Raises:
@@ -75,7 +78,8 @@ def install(
     if not (on_event is None or callable(on_event)):
         raise SafecastError(f"on_event must be a function, got {type(on_event).__name__}")
     switches: dict[str, Any] = {"disable": disable, "force": force, "exact": exact, "mode": mode}
-    _state.install(**switches, rules=rules, verify=verify, on_event=on_event, is_programs_own=True)
+    switches |= {"rules": rules, "verify": verify, "check_budget": check_budget}
+    _state.install(**switches, on_event=on_event, is_programs_own=True)
 
 
 def uninstall() -> None:

@@ -61,7 +61,7 @@ class Tally:
         self.checks: CheckResult | None = None
         """The installation's. A forked child leaves out what it has inherited of that."""
         self._start()
-        atexit.register(self._flush)
+        atexit.register(self._finish)
         os.register_at_fork(after_in_child=self._start)
 
     def note(self, rule: str | None, line: Line) -> None:
@@ -82,6 +82,10 @@ class Tally:
         self._totals, self._lock = Totals(os.getpid(), test=test), threading.RLock()
         self._name, self._notes, self._is_stale = f"{os.getpid()}-{os.urandom(4).hex()}", 0, False
         self._inherited = CheckResult() if self.checks is None else copy.deepcopy(self.checks)
+
+    def _finish(self) -> None:
+        self._is_stale = self._notes > 0  # calls are counted without an event
+        self._flush()
 
     def _flush(self) -> None:
         with self._lock:

@@ -66,6 +66,10 @@ def install(*, on_demand: CheckResult | None = None, **given: Any) -> None:
         _program_has_chosen = True
         if previous and previous.settings == settings and on_demand is None:
             previous.arguments = arguments
+        elif previous and on_demand is None and _changes_only_checks(previous, settings):
+            previous.exported.restore()
+            previous.arguments, previous.settings = arguments, settings
+            previous.exported = children.export(settings)
         else:
             table = None if settings.disable_all else load_table(settings)
             uninstall()
@@ -75,6 +79,10 @@ def install(*, on_demand: CheckResult | None = None, **given: Any) -> None:
             _installed = _Installation(
                 arguments, settings, table, fired, exported, checks, on_demand is not None
             )
+        if _installed and _installed.checks is not None and on_demand is None:
+            from safecast.self_check.budget import BUDGET
+
+            BUDGET.share, BUDGET.is_paused = settings.check_budget, not settings.verify
         _listen()
         if settings.disable_all:
             return
@@ -89,13 +97,22 @@ def install(*, on_demand: CheckResult | None = None, **given: Any) -> None:
             _attach(name, importlib.import_module(name))  # waits until that import has ended
 
 
+def _changes_only_checks(installed: _Installation, settings: Settings) -> bool:
+    """Then the hooks stay, and with them all that they have healed."""
+    old = installed.settings
+    rest = replace(settings, verify=old.verify, check_budget=old.check_budget)
+    return installed.checks is not None and rest == old
+
+
 def _checks(settings: Settings, previous: _Installation | None) -> CheckResult | None:
+    if previous and previous.checks is not None:
+        return previous.checks
     # Under `safecast verify`, a healed program would hide the fault that it is looking for.
     if not settings.verify or children.RECORDING_VARIABLE in os.environ:
         return None
     from safecast.self_check.result import CheckResult
 
-    return CheckResult() if previous is None or previous.checks is None else previous.checks
+    return CheckResult()
 
 
 def _listen() -> None:

@@ -39,8 +39,8 @@ def test_a_file_in_format_1_opens_whole(read):
         "tier": "exact",
         "when": [
             {"versions": ">=0.4.30,<0.6", "arch": ["aarch64"], "os": ["linux"],
-             "features": ["sve"], "lacks": ["sve2"], "virtual": False},
-            {"versions": "0.7.0"},
+             "features": ["sve"], "lacks": ["sve2"], "virtual": False, "device": "cpu"},
+            {"versions": "0.7.0", "device": "cpu"},
         ],
         "remedy": {"name": "operand-barrier", "operands": [0]},
         "match": [{

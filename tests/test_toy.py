@@ -69,8 +69,8 @@ def test_calls_are_sampled_and_inputs_that_come_to_life_are_checked(safecast, wr
     assert safecast("run", "--verify", "late.py").stdout == "[0] [-3]\n"
 
 
-@pytest.mark.parametrize(("kills", "printed"), [(1, "[-6]\n"), (2, "[6]\n")])
-def test_one_kill_during_a_check_does_not_switch_it_off(safecast, write, kills, printed):
+@pytest.mark.parametrize(("kills", "printed"), [(3, "[-6]\n"), (5, "[6]\n")])
+def test_only_many_deaths_in_a_row_suspend_a_check(safecast, write, kills, printed):
     write("killed.py", f"""
         import os, toyc
         right = toyc.interpret
@@ -80,4 +80,4 @@ def test_one_kill_during_a_check_does_not_switch_it_off(safecast, write, kills, 
     for _ in range(kills):
         assert safecast("run", "--verify", "killed.py").returncode == 9
     done = safecast("run", "--verify", "model.py")
-    assert (done.stdout, "1 unchecked" in done.stderr) == (printed, kills == 2)
+    assert (done.stdout, "1 unchecked" in done.stderr) == (printed, kills == 5)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import tomllib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import tomllib
 
 from safecast.adapter import vocabularies
 from safecast.table import RemedySpec, Vocabulary

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any
 from safecast._errors import SafecastError, unknown
 
 MODES = ("fix", "warn", "raise")
+_CHECK_BUDGET = 0.02
 _TRUTH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("", "0", "false", "no", "off"), False),
@@ -26,6 +28,7 @@ class Settings:
     rules: tuple[str, ...] = ()
     ignore_table: bool = False
     verify: bool = False
+    check_budget: float = _CHECK_BUDGET
     events: str = ""
     """The file to which they are added."""
 
@@ -52,6 +55,7 @@ class Settings:
             ],
             ignore_table=truth("SAFECAST_IGNORE_TABLE"),
             verify=truth("SAFECAST_VERIFY"),
+            check_budget=environment.get("SAFECAST_CHECK_BUDGET", "").strip() or None,
         )
 
     def with_arguments(
@@ -63,6 +67,7 @@ class Settings:
         rules: Any = None,
         ignore_table: bool = False,
         verify: Any = None,
+        check_budget: Any = None,
     ) -> Settings:
         if isinstance(disable, str):
             disable = _TRUTH.get(disable.strip().lower(), disable)
@@ -80,6 +85,7 @@ class Settings:
             rules=(*(path for path in self.rules if path not in paths), *paths),
             ignore_table=self.ignore_table or ignore_table,
             verify=self.verify if verify is None else bool(verify),
+            check_budget=self.check_budget if check_budget is None else _share(check_budget),
         )
 
     def for_rule_alone(self, rule_id: str, all_ids: Iterable[str]) -> Settings:
@@ -100,6 +106,9 @@ class Settings:
             "SAFECAST_RULES": os.pathsep.join(self.rules),
             "SAFECAST_IGNORE_TABLE": "1" if self.ignore_table else "",
             "SAFECAST_VERIFY": "1" if self.verify else "",
+            "SAFECAST_CHECK_BUDGET": (
+                "" if self.check_budget == _CHECK_BUDGET else str(self.check_budget)
+            ),
             "SAFECAST_EVENTS": self.events,
         }
 
@@ -110,6 +119,14 @@ def _choice(name: str, value: str, valid: Iterable[str]) -> str:
         choices = [choice for choice in valid if choice]
         raise SafecastError(f"{name}: {unknown('value', word, choices)} (of {', '.join(choices)})")
     return word
+
+
+def _share(value: Any) -> float:
+    text = str(value).strip()
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(text.removesuffix("%")) / (100 if "%" in text else 1)) < 1:
+            return share
+    raise SafecastError(f"the check budget must be a share below 1, as 0.02 or 2%; got {value!r}")
 
 
 def _items(name: str, value: Any) -> list[Any]:

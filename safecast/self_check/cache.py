@@ -3,51 +3,55 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import fcntl
 import json
+import math
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from safecast.judge import OUTCOMES
-from safecast.table.measurements import store, warn_of_cache
+from safecast.self_check.schedule import Progress
+from safecast.table.measurements import cache_folder, digest, store
 
-FORMAT = 1
+FORMAT = 2
 """Raise it when a verdict or the name of a variant comes to mean something else."""
+_SLOTS = 2**14
+"""A program takes the place of any other in its slot, which bounds the cache with no sweeping."""
 
 
 @dataclass(frozen=True)
 class CachedVerdict:
-    verdict: str
+    verdict: str = "right"
     variant: str = ""
     """The way to compile it that was right, if the usual one was not."""
-    calls: int = 0
-    """The sample is done up to this call."""
-    blank: tuple[int, ...] = ()
-    """The inputs that held one value throughout in every checked call."""
+    fault: str = ""
+    """The kind of verdict that the usual one got."""
 
 
 @dataclass(frozen=True)
 class VerdictCache:
-    path: Path
+    """It says nothing of its own trouble, which costs no more than a repeated check."""
 
-    def read(self) -> CachedVerdict | None:
-        try:
-            data = json.loads(self.path.read_bytes())
-            if data["verdict"] not in OUTCOMES:
-                raise ValueError(data["verdict"])
-            blank = tuple(map(int, data["blank"]))
-            return CachedVerdict(data["verdict"], str(data["variant"]), int(data["calls"]), blank)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (OSError, ValueError, KeyError, TypeError):
-            warn_of_cache(f"ignores unreadable verdicts in {self.path.parent}, and checks again")
-            return None
+    key: str
 
-    def write(self, cached: CachedVerdict) -> None:
-        store(self.path, json.dumps(dataclasses.asdict(cached)))
+    @property
+    def path(self) -> Path:
+        return cache_folder() / f"verdicts-{FORMAT}" / str(int(self.key, 16) % _SLOTS)
+
+    def read(self) -> tuple[CachedVerdict, Progress] | None:
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+            seal, verdict, progress = json.loads(self.path.read_bytes())
+            if seal == digest([self.key, verdict, progress]):
+                progress["blank"] = tuple(progress["blank"])
+                return CachedVerdict(**verdict), Progress(**progress)
+        return None
+
+    def write(self, verdict: CachedVerdict, progress: Progress) -> None:
+        parts = [vars(verdict), vars(progress)]
+        with contextlib.suppress(OSError):
+            store(self.path, json.dumps([digest([self.key, *parts]), *parts]))
 
     @contextlib.contextmanager
     def crash_marker(self, step: str) -> Iterator[None]:
@@ -55,7 +59,7 @@ class VerdictCache:
         and its lock tells the living apart."""
         mark, earlier = self._mark(step), self.crashes_in(step)
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # `write` warns of a cache that takes nothing
+            with contextlib.suppress(OSError):
                 mark.parent.mkdir(parents=True, exist_ok=True)
                 fcntl.flock(file := stack.enter_context(mark.open("a")), fcntl.LOCK_SH)
                 stack.callback(mark.unlink, missing_ok=True)
@@ -70,6 +74,12 @@ class VerdictCache:
                 return status.st_size if status.st_nlink else 0  # else its owner has just finished
         except OSError:
             return 0
+
+    def seconds_since_crash(self, step: str) -> float:
+        try:
+            return time.time() - self._mark(step).stat().st_mtime
+        except OSError:
+            return math.inf
 
     def _mark(self, step: str) -> Path:
         return self.path.with_suffix(f".{step}")

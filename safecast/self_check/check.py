@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import shlex
 import sys
 import threading
+import time
+import timeit
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from safecast._errors import (
@@ -25,21 +28,28 @@ from safecast.guard.activation import cache_of
 from safecast.guard.settings import Settings
 from safecast.guard.user_line import as_shown, best_line
 from safecast.judge import OUTCOMES, Verdict
-from safecast.self_check.cache import FORMAT, CachedVerdict, VerdictCache
-from safecast.self_check.result import CheckedProgram, CheckResult
+from safecast.self_check.budget import BUDGET
+from safecast.self_check.cache import CachedVerdict, VerdictCache
+from safecast.self_check.result import CheckedProgram, CheckResult, clock
+from safecast.self_check.schedule import Progress, Schedule
 from safecast.table.load import SHIPPED
-from safecast.table.measurements import cache_folder, digest
+from safecast.table.measurements import digest
 
-SAMPLED_CALLS = frozenset({1, 2, 4, 8, 16, 32})
-_LAST_CALL = max(SAMPLED_CALLS)
-_MOST_CHECKS = 2 * len(SAMPLED_CALLS)
-_MOST_CRASHES = 2
-"""In checks of one program, in a row. A single one may have been a kill from outside."""
+_MOST_CRASHES, _SECONDS_AFTER_CRASHES = 5, 3600
+"""After so many deaths in a row in checks that a child survives, as of a limit on memory."""
+_NOTABLE_SLOWDOWN, _TIMING_SECONDS = 2, 0.3
 _NO_JUDGE_CAN_TELL = Verdict("undecided", "no judge can tell")
 _counting = threading.Lock()
 
 Judge = Callable[[], "Verdict | None"]
 """Gives None to leave the call to the next, dearer judge."""
+
+
+SPOILED = Verdict(
+    "undecided", "a plain run differs by giving NaN or inf for a number, so nothing is swapped"
+)
+ZERO_SIGN = Verdict("undecided", "it differs from a plain run only by the sign of a zero")
+"""A program may lean on either difference, so neither convicts the compiler."""
 
 
 class Uncheckable(Exception):
@@ -55,6 +65,8 @@ class Variants:
     is_right: Callable[[str], bool]
     use: Callable[[str], None]
     """Makes the variant serve this call and later ones."""
+    run: Callable[[str], object] | None = None
+    """Repeats this call without a trace, to time it. "" stands for the way that was wrong."""
 
 
 @runtime_checkable
@@ -79,11 +91,14 @@ class SelfCheck:
     def heals(self) -> bool:
         return self.is_on_demand or self.settings.mode == "fix"
 
-    def program(self, fingerprint: str, name: str, line: str | None, size: int) -> ProgramCheck:
-        """`fingerprint` is a hash of the program and its options, the same in every process."""
+    def program(
+        self, fingerprint: str, name: str, line: str | None, size: int, is_part: bool = False
+    ) -> ProgramCheck:
+        """`fingerprint` is a hash of the program and its options, the same in every process. The
+        calls of a part, such as a backward pass, are not counted."""
         program = CheckedProgram(name, best_line(line) or "unknown line", max(size, 1))
-        cache = None if self.is_on_demand else VerdictCache(self._folder / digest(fingerprint))
-        return ProgramCheck(self, program, cache)
+        cache = None if self.is_on_demand else VerdictCache(digest([self._setup, fingerprint]))
+        return ProgramCheck(self, program, cache, is_part)
 
     def count_unchecked(self, name: str, reason: str) -> None:
         """For a program or call that the adapter cannot follow."""
@@ -93,7 +108,7 @@ class SelfCheck:
             ProgramCheck(self, program, None).report_unchecked(reason)
 
     @functools.cached_property
-    def _folder(self) -> Path:
+    def _setup(self) -> str:
         """A verdict holds for one compiler, CPU and set of cures."""
         from safecast.table.write import as_data
 
@@ -101,22 +116,29 @@ class SelfCheck:
         rules = self.guard.active_rules(facts) if self.guard.cures else ()
         cures = [r.id if r.source.startswith(str(SHIPPED)) else as_data(r) for r in rules]
         table = (SHIPPED / "table.json").read_text()
-        setup = digest([cache_of(self.framework, facts).setup, table, cures])
-        return cache_folder() / f"verdicts-{FORMAT}" / setup
+        return digest([cache_of(self.framework, facts).setup, table, cures])
 
 
 class ProgramCheck:
-    """Not thread-safe: until `is_over`, the adapter lets one call through at a time."""
+    """Not thread-safe: the adapter lets one call through at a time, but for those before `wake`."""
 
     def __init__(
-        self, self_check: SelfCheck, program: CheckedProgram, cache: VerdictCache | None
+        self,
+        self_check: SelfCheck,
+        program: CheckedProgram,
+        cache: VerdictCache | None,
+        is_part: bool = False,
     ) -> None:
         self._self_check, self.program, self._cache = self_check, program, cache
-        self._earlier = cache and cache.read()
-        self._state = self._earlier or CachedVerdict("right")
-        self._calls = self._checks = 0
+        stored = cache.read() if cache else None
+        self._earlier = stored[0] if stored else None
+        is_wrong = self._earlier and self._earlier.verdict == "wrong"
+        self._state = self._earlier if self._earlier and is_wrong else CachedVerdict()
+        self._schedule = Schedule(stored[1] if stored else Progress())
+        self._totals = Counter[str]() if is_part else self_check.results._totals
         self._refusal = ""
-        self._is_stopped = False
+        self._is_new, self._is_stopped, self._is_on_fast_path = True, False, False
+        self._unchecked_calls, self._last_check = 0, 0.0
 
     @property
     def variant(self) -> str:
@@ -124,13 +146,36 @@ class ProgramCheck:
         return self._state.variant if self._self_check.heals else ""
 
     @property
+    def fault(self) -> str:
+        """The kind of verdict that the usual way to compile it got, if a wrong one."""
+        return self._state.fault
+
+    @property
     def is_over(self) -> bool:
-        """True once calls may go back to the framework's fast path."""
-        if self._refusal or not self._calls:
-            return False
-        is_known = self._state.calls >= _LAST_CALL and not self._state.blank
-        is_sampled = self._calls >= _LAST_CALL or self._checks >= _MOST_CHECKS or is_known
-        return self._is_stopped or (is_sampled and not self._self_check.is_on_demand)
+        """True if no call will ever be due again."""
+        return self._is_stopped and not self._refusal
+
+    @property
+    def is_resting(self) -> bool:
+        """True while calls may take the framework's fast path."""
+        return self.is_over or (not self._refusal and self._schedule.is_resting)
+
+    @property
+    def wake(self) -> float:
+        """Before this `time.monotonic()`, `count_call` may take the place of `is_due`."""
+        return math.inf if self.is_over else 0 if self._refusal else self._schedule.wake
+
+    def count_call(self) -> None:
+        self._totals["calls"] += 1
+        self._unchecked_calls += 1
+
+    def enter_fast_path(self) -> None:
+        """Some calls go uncounted from now on."""
+        self._totals["on_fast_path"] += not self._is_on_fast_path
+        self._is_on_fast_path = True
+
+    def stop(self) -> None:
+        self._is_stopped = True
 
     def is_due(self, input_count: int, is_constant: Callable[[int], bool]) -> bool:
         """Counts a call, and says whether to check it. Raises if the program must not run.
@@ -138,44 +183,67 @@ class ProgramCheck:
         `is_constant(n)` is true if input n holds one value throughout, or is a lone zero. Warm-up
         inputs do, so the first call in which such an input has come to life is checked too.
         """
-        self._calls += 1
-        if self._calls == 1 and self._earlier:
-            self._recall(self._earlier)
+        self.count_call()
+        earlier, self._is_new = self._earlier if self._is_new else None, False
+        if earlier and earlier.verdict == "wrong":
+            self._recall_fault()
         if self._refusal:
             raise KnownFaultError(self._refusal)
         if self._is_stopped or self._self_check.is_on_demand:
             return not self._is_stopped
-        state = self._state
-        blank = tuple(filter(is_constant, state.blank if state.calls else range(input_count)))
-        if blank == state.blank and (
-            self._calls not in SAMPLED_CALLS or self._calls <= state.calls
-        ):
-            return False
-        self._checks += 1
-        self._state = replace(state, calls=max(self._calls, state.calls), blank=blank)
-        return True
+        is_due = self._schedule.is_due(input_count, is_constant)
+        if earlier and not is_due and not self.program.verdict:
+            with _counting:
+                self._self_check.results._set(self.program, "remembered")
+            self._emit("checked", verdict="remembered")
+        return is_due
+
+    @contextlib.contextmanager
+    def charged(self) -> Iterator[None]:
+        """Around work for a check that is due. `judge` accounts for its own."""
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            if self._schedule.is_charged:
+                BUDGET.spend(time.monotonic() - start)
 
     def judge(
-        self, judges: Iterable[Judge], variants: Variants, blamed: ProgramCheck | None = None
+        self,
+        judges: Iterable[Judge],
+        variants: Variants,
+        blamed: ProgramCheck | None = None,
+        is_fatal: Callable[[], object] = lambda: False,
     ) -> Verdict | None:
         """Checks a call that is due. None if that was not possible.
 
         `blamed` is the program to heal, if this one is only a part of it, as a backward pass is.
+        `is_fatal` tries the check in a child, which tells its own crash from a kill.
         """
-        if self.crashes_in("check") >= _MOST_CRASHES:
-            self.report_unchecked("checking it has killed earlier processes")
+        verdict, start, schedule = None, time.monotonic(), self._schedule
+        with self.or_unchecked():
+            if self._cache and (crashes := self.crashes_in("check")):
+                is_recent = self._cache.seconds_since_crash("check") < _SECONDS_AFTER_CRASHES
+                if (crashes >= _MOST_CRASHES and is_recent) or is_fatal():
+                    raise Uncheckable("checking it has killed earlier processes")
+        if self._is_stopped:
             return None
-        verdict = None
-        with self.crash_marker("check"):
+        with self.crash_marker("check"), self.charged():
             with self.or_unchecked():
                 verdict = next(filter(None, (judge() for judge in judges)), _NO_JUDGE_CAN_TELL)
-            if verdict is not None and verdict.is_wrong:
-                (blamed or self).heal(verdict, variants)
-            elif verdict is not None:
-                self.report(verdict)
+            if verdict is None:
+                return None
+            gap = self._count_check(verdict)
+            if verdict.is_wrong:
+                schedule.begin_trials()
+                (blamed or self).heal(verdict, variants, gap)
+                return verdict
+            if schedule.calls == 1:
+                schedule.progress = replace(schedule.progress, seconds=time.monotonic() - start)
+            self.report(verdict)
         return verdict
 
-    def heal(self, verdict: Verdict, variants: Variants) -> None:
+    def heal(self, verdict: Verdict, variants: Variants, remark: str = "") -> None:
         """Turns to the first variant that is right, if there is one and the mode allows it.
 
         Warns or raises as the mode says. A program that raises does so at each later call too.
@@ -189,15 +257,18 @@ class ProgramCheck:
         is_new, name = self.program.verdict != "wrong", ""
         with contextlib.suppress(Inconclusive):
             name = next(filter(is_right, variants.names), "")
-        self._state = replace(self._state, variant=name)
+        self._state = replace(self._state, variant=name, fault=self.fault or verdict.kind)
         if self.variant:
+            if variants.run and verdict.kind == "wrong result":
+                remark += _slowdown(variants.run, name)
             variants.use(name)
+            self._schedule.begin_trials()
         self.report(verdict)
         numbers = [mismatch for mismatch in verdict.mismatches if mismatch.aspect == "value"]
         error = max((mismatch.error for mismatch in numbers), default=None)
         count = sum(mismatch.wrong_elements for mismatch in numbers) or None
         self._emit("wrong", verdict=verdict.kind, error=error, wrong_elements=count)
-        self._act(is_quiet=not is_new)
+        self._act(not is_new, remark)
 
     @contextlib.contextmanager
     def or_unchecked(self) -> Iterator[None]:
@@ -217,7 +288,7 @@ class ProgramCheck:
         self._note(verdict.outcome, verdict.detail)
         self._emit("checked", verdict=verdict.outcome)
         if self._cache:
-            self._cache.write(self._state)
+            self._cache.write(self._state, self._schedule.progress)
 
     def report_unchecked(self, reason: str) -> None:
         """The program cannot be checked, now or later."""
@@ -232,13 +303,26 @@ class ProgramCheck:
     def crashes_in(self, step: str) -> int:
         return self._cache.crashes_in(step) if self._cache else 0
 
-    def _recall(self, earlier: CachedVerdict) -> None:
-        self._note(earlier.verdict, "" if earlier.verdict == "right" else "in an earlier run")
-        self._emit("checked", verdict=earlier.verdict)
-        if earlier.verdict == "wrong":
-            if not self.variant:
-                self._emit("wrong", verdict="in an earlier run")
-            self._act(is_quiet=bool(self.variant))
+    def _count_check(self, verdict: Verdict) -> str:
+        """Gives a sentence on the calls that were skipped before this one."""
+        skipped, since = self._unchecked_calls - 1, self._last_check
+        if verdict.outcome == "unchecked":
+            return ""
+        self._totals["checked_calls"] += 1
+        self._unchecked_calls = 0
+        self._self_check.results._last_check = self._last_check = time.time()
+        if skipped < 1 and not self._is_on_fast_path:
+            return ""
+        calls = "Its calls" if self._is_on_fast_path else f"Its {skipped} calls"
+        start = f"the check at {clock(since)}" if since else "this process began"
+        return f" {calls} since {start} went unchecked, and may have been wrong."
+
+    def _recall_fault(self) -> None:
+        self._note("wrong", "in an earlier run")
+        self._emit("checked", verdict="wrong")
+        if not self.variant:
+            self._emit("wrong", verdict="in an earlier run")
+        self._act(is_quiet=bool(self.variant))
 
     def _note(self, verdict: str, detail: str) -> None:
         worst = max(verdict, self._state.verdict, key=OUTCOMES.index)
@@ -248,7 +332,7 @@ class ProgramCheck:
                 self.program.detail = detail
                 self._self_check.results._set(self.program, worst)
 
-    def _act(self, is_quiet: bool) -> None:
+    def _act(self, is_quiet: bool, remark: str = "") -> None:
         program, settings = self.program, self._self_check.settings
         program.healed_by = self.variant
         self._is_stopped = not self.variant and not self._self_check.is_on_demand
@@ -262,11 +346,11 @@ class ProgramCheck:
             outcome = "No other way to compile it is right; SAFECAST_MODE=warn lets it run."
         else:
             outcome = f"SAFECAST_MODE={settings.mode} leaves it so."
-        if self._self_check.is_on_demand or (is_quiet and self.variant):
+        if self._self_check.is_on_demand or (is_quiet and self.variant and not remark):
             return
         message = (
             f"{as_shown(program.line)}: the compiler gets {program.name} wrong: {program.detail}. "
-            f"{outcome} For a rule and a report, run: {_diagnose_command(settings)}"
+            f"{outcome}{remark} For a rule and a report, run: {_diagnose_command(settings)}"
         )
         if settings.mode != "warn" and not self.variant:
             self._refusal = message
@@ -277,6 +361,21 @@ class ProgramCheck:
         self_check, program = self._self_check, self.program
         fields |= {"framework": self_check.framework, "program": program.name}
         emit(kind, lambda: program.line, self_check.is_on_demand, **fields)
+
+
+def _slowdown(run: Callable[[str], object], variant: str) -> str:
+    """A sentence, if it is notable."""
+
+    def seconds(name: str) -> float:
+        times: list[float] = []
+        while len(times) < 5 and sum(times) < _TIMING_SECONDS:
+            times.append(timeit.timeit(lambda: run(name), number=1))
+        return min(times)
+
+    with contextlib.suppress(Exception):
+        if (ratio := seconds(variant) / seconds("")) > _NOTABLE_SLOWDOWN:
+            return f" A call takes about {ratio:.1f}x as long now."
+    return ""
 
 
 def _diagnose_command(settings: Settings) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import os
@@ -166,7 +165,11 @@ class Cache:
         return found
 
     def write(self, rule: Rule, measurement: Measurement) -> None:
-        store(self._path(rule), f"{rule.id} {measurement.value}\n")
+        try:
+            store(self._path(rule), f"{rule.id} {measurement.value}\n")
+        except OSError as error:
+            problem = f"cannot store results in {cache_folder()}: {error.strerror}"
+            warn_of_cache(f"{problem}; set SAFECAST_CACHE")
 
     @functools.cached_property
     def _folder(self) -> Path:
@@ -185,11 +188,9 @@ def store(path: Path, text: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_text(text)
         partial.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        problem = f"cannot store results in {cache_folder()}: {error.strerror}"
-        warn_of_cache(f"{problem}; set SAFECAST_CACHE")
+    except OSError:
+        partial.unlink(missing_ok=True)
+        raise
 
 
 def digest(data: object) -> str:

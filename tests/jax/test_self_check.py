@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import time
 from pathlib import Path
 
 import jax
@@ -11,12 +12,14 @@ import numpy as np
 import pytest
 
 import safecast
+from safecast.self_check.budget import BUDGET
 
 NAN = np.float32([np.nan, 1])
 
 
 @pytest.fixture(autouse=True)
 def planted(monkeypatch):
+    BUDGET._start_anew()
     monkeypatch.setenv("SAFECAST_IGNORE_TABLE", "1")
     monkeypatch.setenv("PYTHONPATH", str(folder := Path(__file__).parents[1] / "planting"))
     (hook,) = runpy.run_path(str(folder / "sitecustomize.py"))["HOOKS"]
@@ -129,12 +132,12 @@ def test_the_next_process_starts_healed_and_the_cache_holds_no_data(python, writ
     first, second = (python("-m", "safecast", "run", "--verify", script) for _ in range(2))
     assert first.stdout == second.stdout == "[False, True]\n"
     assert ("gets" in first.stderr, "gets" in second.stderr) == (True, False)
-    stored = [*Path(os.environ["SAFECAST_CACHE"]).glob("verdicts-*/*/*")]
-    assert [json.loads(path.read_text())["verdict"] for path in stored] == ["wrong"]
+    stored = [*Path(os.environ["SAFECAST_CACHE"]).glob("verdicts-*/*")]
+    assert [json.loads(path.read_text())[1]["verdict"] for path in stored] == ["wrong"]
     assert "123456" not in stored[0].read_text()
-    stored[0].write_text("{")
+    stored[0].write_text(stored[0].read_text().replace("no simplifier", "no libraries"))
     damaged = python("-m", "safecast", "run", "--verify", script)
-    assert damaged.stdout == first.stdout and "unreadable verdicts" in damaged.stderr
+    assert damaged.stdout == first.stdout and "gets" in damaged.stderr
 
 
 _BENEATH_THE_GUARD = """
@@ -167,3 +170,138 @@ def test_the_switch_of_pytest_heals_a_suite(python, write):
     assert python("-m", "pytest", "-q", "--safecast").returncode == 1
     done = python("-m", "pytest", "-q", "--safecast-verify")
     assert done.returncode == 0 and "1 wrong" in done.stdout, done.stdout
+
+
+def warmed_up(function):
+    for n in range(200):
+        function(np.float32([n + 1, -2]))
+    return function
+
+
+def python_calls(function, monkeypatch):
+    """How many of 20 calls leave C++."""
+    runner, seen = jax._src.interpreters.pxla.ExecuteReplicated, []
+    with monkeypatch.context() as patch:
+        original = runner.__call__
+        patch.setattr(runner, "__call__", lambda *given: seen.append(1) or original(*given))
+        [function(NAN[::-1]) for _ in range(20)]
+    return len(seen)
+
+
+@pytest.mark.parametrize("is_ahead_of_time", [False, True])
+def test_a_fault_that_only_late_data_shows_is_healed_for_every_caller(is_ahead_of_time):
+    safecast.install(verify=True, check_budget=0.5)
+    is_valid = warmed_up(faulty().lower(NAN).compile() if is_ahead_of_time else faulty())
+    on_device, end = jnp.asarray(NAN), time.monotonic() + 120
+    with pytest.warns(
+        safecast.SafecastWarning, match=r"calls since the check at .* went unchecked"
+    ):
+        while is_valid(on_device).tolist()[0] and time.monotonic() < end:
+            pass
+    assert {tuple(is_valid(x).tolist()) for x in [NAN, on_device] * 30} == {(False, True)}
+    assert "of at least" in repr(safecast.status().self_check)
+
+
+def test_calls_regain_the_fast_path_and_a_budget_of_0_ends_the_checks(monkeypatch):
+    safecast.install(verify=True, check_budget=0)
+    function = jax.jit(jnp.tanh)
+    function(NAN)
+    assert python_calls(function, monkeypatch) == 20
+    time.sleep(0.3)  # C++ is made to ask again only so often
+    assert python_calls(warmed_up(function), monkeypatch) == 0
+    assert safecast.status().self_check.to_json()["checked_calls"] == 6
+
+
+def test_the_next_process_checks_its_first_call_or_says_that_it_remembers():
+    safecast.install(verify=True)
+    warmed_up(faulty())
+    safecast.uninstall()
+    safecast.install(verify=True, check_budget=0)
+    assert faulty()(NAN).tolist() == [True, True]
+    result = safecast.status().self_check
+    assert not result
+    assert repr(result) == "programs: 1 remembered; coverage 0%; 0 of at least 1 calls checked"
+    safecast.uninstall()
+    BUDGET._start_anew()
+    safecast.install(verify=True, check_budget=0.9)
+    time.sleep(2)
+    with pytest.warns(safecast.SafecastWarning):
+        assert faulty()(NAN).tolist() == [False, True]
+
+
+def test_switching_it_off_keeps_heals_and_findings(monkeypatch):
+    monkeypatch.setenv("SAFECAST_CACHE", "/dev/null/none")
+    safecast.install(verify=True)
+    is_valid = faulty()
+    with pytest.warns(safecast.SafecastWarning, match="the compiler gets") as seen:
+        is_valid(NAN)
+    safecast.install(verify=False)
+    assert {tuple(is_valid(NAN).tolist()) for _ in range(50)} == {(False, True)}
+    result = safecast.status().self_check
+    assert (len(seen), len(result.findings), result.to_json()["checked_calls"]) == (1, 1, 1)
+    assert "SAFECAST_VERIFY" not in os.environ
+
+
+def test_a_heal_keeps_a_false_mask_at_zero():
+    def both(p, x):
+        return (p * jnp.log(p) * (p > 0)).sum(), abs(x) > -1
+
+    safecast.install(verify=True)
+    function = jax.jit(both)
+    with pytest.warns(safecast.SafecastWarning):
+        function(np.float32([0.2, 0.8]), NAN)
+    for _ in range(5):
+        entropy, is_valid = function(np.float32([0, 1]), NAN)
+        assert (entropy.item(), is_valid.tolist()) == (0, [False, True])
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "words"),
+    [
+        (lambda y: 1 / (y + 0.0), [-0.0, 1], "sign of a zero"),
+        (lambda y: jnp.arctan2(y + 0.0, -1), [-0.0, 1], "sign of a zero"),
+        (lambda y: jnp.where(abs(y - y) > -1, 1, jnp.nan), [np.inf, 1], "NaN or inf for a number"),
+    ],
+)
+def test_what_a_program_may_lean_on_is_reported_and_left(function, x, words):
+    bare = np.asarray(jax.jit(function)(np.float32(x)))
+    result = safecast.verify(jax.jit(function), np.float32(x))
+    assert np.asarray(result.value).tobytes() == bare.tobytes()
+    assert not result.findings and (result or words in repr(result)), result
+
+
+def test_a_buffer_callback_runs_once_and_counts_as_unchecked():
+    from jax.experimental.buffer_callback import buffer_callback
+
+    def twice(context, out, x):
+        calls.append(1)
+        np.asarray(out)[...] = 2 * np.asarray(x)
+
+    calls, shape = [], jax.ShapeDtypeStruct((2,), np.float32)
+    result = safecast.verify(jax.jit(buffer_callback(twice, shape)), np.float32([1, 2]))
+    assert (result.value.tolist(), calls) == ([2, 4], [1])
+    assert "unchecked" in repr(result)
+
+
+_NO_COMPILE_WORKS = """
+    import jax, numpy as np, safecast
+    from jax.experimental.serialize_executable import deserialize_and_load, serialize
+    from safecast.frameworks.jax.run.variants import INTERPRETED
+    from safecast.self_check.cache import CachedVerdict, VerdictCache
+    from safecast.self_check.schedule import Progress
+
+    VerdictCache.read = lambda _: (CachedVerdict("wrong", INTERPRETED.name, {fault!r}), Progress())
+    safecast.install(verify=True)
+    x = np.float32([1, 2])
+    compiled = jax.jit(lambda x: x + 1).lower(x).compile()
+    safecast.uninstall()
+    print(compiled(x), compiled(x))
+    print(deserialize_and_load(*serialize(compiled))(x))
+"""
+
+
+@pytest.mark.parametrize(("fault", "saved"), [("wrong result", "[2. 3.]\n"), ("crash", "")])
+def test_no_stand_in_for_an_interpreted_program_escapes(python, write, fault, saved):
+    done = python(write("save.py", _NO_COMPILE_WORKS.format(fault=fault)))
+    assert done.stdout == "[2. 3.] [2. 3.]\n" + saved, done.stderr
+    assert saved or "does not support serialization" in done.stderr

@@ -221,7 +221,7 @@ def test_code_that_the_guard_failed_on_is_not_cached(hits, monkeypatch):
 
     safecast.install()
     with monkeypatch.context() as patch, pytest.warns(safecast.SafecastWarning, match="NOT guard"):
-        patch.setattr("safecast.frameworks.torch.aten_graph.AtenGraph.attribute", None)
+        patch.setattr("safecast.frameworks.torch.ir.aten_graph.AtenGraph.attribute", None)
         assert hits(run) == (WRONG, [0, 0])
     assert hits(run) == (RIGHT, [0, 0])
 

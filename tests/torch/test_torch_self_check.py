@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import json
+import time
 import uuid
 import warnings
 
 import pytest
 
 import safecast
+from safecast.self_check.budget import BUDGET
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 from tests.torch import planting  # noqa: E402
@@ -193,7 +195,7 @@ def test_training_with_dropout_and_batch_norm_is_checked_and_keeps_its_bits(opti
     unguarded = training(**options)
     safecast.install(verify=True)
     assert training(**options) == unguarded
-    assert repr(tally()) == "programs: 2 right; coverage 100%"
+    assert tally().headline() == "programs: 2 right; coverage 100%"
 
 
 FORKING = """
@@ -208,7 +210,7 @@ if not os.fork():
     safecast.install(verify=True)
     torch.compiler.reset()
     compiled(torch.ones(64))
-    print(safecast.status().self_check, flush=True)
+    print(safecast.status().self_check.headline(), flush=True)
     os._exit(0)
 os.wait()
 """
@@ -269,19 +271,72 @@ def test_graph_breaks_inference_mode_and_threads(capsys):
     assert tally()
 
 
-def test_calls_after_the_sample_run_no_op_of_the_check():
-    def ops_of_a_call():
+def test_a_profiler_counts_no_op_of_a_check():
+    def ops_of_a_step():
+        compiled(x).sum().backward()
         with torch.profiler.profile() as profile:
-            compiled(x)
+            compiled(x).sum().backward()
         return [event.name for event in profile.events() if event.name.startswith("aten::")]
 
+    compiled, x = torch.compile(sine), ramp().requires_grad_()
+    unguarded = ops_of_a_step()
     safecast.install(verify=True)
-    compiled, x = torch.compile(largest), ramp()
-    compiled(x)
-    assert "aten::amax" in ops_of_a_call()
-    for _ in range(30):
-        compiled(x)
-    assert ops_of_a_call() == []
+    assert ops_of_a_step() == unguarded
+    assert tally().to_json()["checked_calls"] == 2
+
+
+def test_a_fault_that_only_late_data_shows_is_healed():
+    BUDGET._start_anew()
+    safecast.install(verify=True, check_budget=0.5)
+    compiled, end = torch.compile(largest), time.monotonic() + 600
+    with planting.scaled(aten.amax.default):
+        assert {compiled(1 - ramp()).item() for _ in range(100)} == {1}
+        with healing(r"Its \d+ calls since the check at .* went unchecked"):
+            while compiled(ramp()) != 17 and time.monotonic() < end:
+                pass
+        assert {compiled(ramp()).item() for _ in range(50)} == {17}
+
+
+def test_a_variant_that_is_wrong_in_its_next_call_gives_way():
+    safecast.install(verify=True)
+    compiled, gradients = torch.compile(lambda batch, w: batch @ w), []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(6):
+            batch, w = ramp(18).view(3, 6), torch.ones(6, 2, requires_grad=True)
+            want, y = batch.sum(0), compiled(batch, w)
+            batch.fill_(9)
+            try:
+                gradients.append(torch.autograd.grad(y.sum(), w)[0][:, 0])
+            except RuntimeError as error:
+                assert "inplace operation" in str(error)
+    assert all(torch.equal(gradient, want) for gradient in gradients)
+
+
+def test_a_check_never_sets_the_generator_that_other_threads_draw_from(monkeypatch):
+    safecast.install(verify=True)
+    compiled = torch.compile(lambda x: F.dropout(x.sin(), 0.5))
+    compiled(ramp(64).requires_grad_()).sum().backward()  # compiling sets it, guarded or not
+    monkeypatch.setattr(torch, "set_rng_state", None)
+    compiled(ramp(64).requires_grad_()).sum().backward()
+    assert tally() and tally().to_json()["checked_calls"] == 2
+
+
+@pytest.mark.parametrize(("x", "is_healed"), [([1, 2], False), ([1, torch.nan], True)])
+def test_a_number_becomes_nan_only_if_one_came_in(x, is_healed):
+    safecast.install(verify=True)
+    with planting.returning_its_operand(aten.sqrt.default), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        root = torch.compile(lambda x: (-x).sqrt() + 1)(torch.tensor(x).float())
+    assert root[0].isnan() == is_healed == bool(tally().findings)
+    assert is_healed or "nothing is swapped" in repr(tally())
+
+
+def test_a_plain_run_that_would_take_far_more_memory_is_not_made():
+    safecast.install(verify=True)
+    x = ramp(1500 * 32).view(1500, 32)
+    assert not torch.compile(lambda x: (x[:, None] - x).square().sum(-1).amin(1))(x).any()
+    assert "unchecked: a plain run would take too much memory" in repr(tally())
 
 
 def test_verify_checks_the_gradient_too():
@@ -421,7 +476,7 @@ from tests.torch import planting
 rank = int(os.environ["RANK"])
 dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
 with planting.scaled(torch.ops.aten.amax.default) if rank else contextlib.nullcontext():
-    dist.all_reduce(torch.compile(lambda x: (x // 0.1).amax(0))(torch.ones(16)))
+    dist.all_reduce(torch.compile(lambda x: (x // 0.1).amax(0))(torch.full((16,), 1.05)))
 json.dump(safecast.status().to_json(), open(f"status{rank}.json", "w"))
 dist.destroy_process_group()
 """

@@ -83,7 +83,7 @@ def check_programs(self_check):
             def judge():
                 return RIGHT if is_right(check.variant) else Verdict("wrong result", "it differs")
 
-            if not check.is_over and check.is_due(1, lambda _: not any(numbers)):
+            if check.is_due(1, lambda _: not any(numbers)):
                 check.judge([judge], Variants(["fenced"], is_right, lambda _: None))
             return variants[check.variant](ops)(numbers)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import importlib
@@ -178,6 +179,17 @@ def at_backend_start(callback: Callable[[], None]) -> None:
         bridge._init_backend = start_once
 
 
+@functools.cache
+def jit_key_setter() -> Callable[[int], None] | None:
+    """Sets a number that is in the key of C++ dispatch, and in no key of tracing or compiling."""
+    module = getattr(importlib.import_module("jax._src.config"), "config_ext", None)
+    for name in (["safecast_epoch"], []) if module else ():  # early releases take no name
+        with contextlib.suppress(TypeError):
+            part: Any = module.Config(*name, 0, include_in_jit_key=True)  # type: ignore[union-attr]
+            return part.set_global  # type: ignore[no-any-return]
+    return None
+
+
 class Invocation:
     """One call of an executable, about to happen."""
 
@@ -190,6 +202,10 @@ class Invocation:
     @property
     def name(self) -> str:
         return str(self.runner.name)
+
+    @property
+    def argument_count(self) -> int:
+        return len(self._args)
 
     @property
     def has_refs(self) -> bool:
@@ -251,7 +267,8 @@ def tap_calls(
     """Sends calls through `handler`, and gives what undoes that.
 
     `for_fast_path(executable)` gives what C++ dispatch is to run from then on, or None to stay on
-    this path. `companion_of(executable)` is kept alive as long as JAX can call that executable.
+    this path. `companion_of(executable)` is kept alive as long as JAX can call that executable. If
+    it `is_hollow`, the executable is never saved, and its calls go to `handler` for good.
     """
     pxla: Any = importlib.import_module(_PXLA)
     runner, owner = pxla.ExecuteReplicated, pxla.MeshExecutable
@@ -263,8 +280,15 @@ def tap_calls(
 
     def initialise_and_keep(self: Any, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
-        self.build_unsafe_call = functools.partial(self.build_unsafe_call)
-        self.build_unsafe_call.companion = companion_of(self.xla_executable)
+        build, companion = self.build_unsafe_call, companion_of(self.xla_executable)
+        self.build_unsafe_call = functools.partial(build)
+        if getattr(companion, "is_hollow", False):
+            self._unloaded_executable = None
+            self.build_unsafe_call = functools.partial(lambda: functools.partial(show, build()))
+        self.build_unsafe_call.companion = companion
+
+    def show(self: Any, *args: Any) -> list[Any]:
+        return handler(Invocation(self, args, proceed))
 
     def fast_path_if_allowed(executable: Executable, *args: Any, **kwargs: Any) -> Any:
         chosen = for_fast_path(executable)
@@ -273,9 +297,5 @@ def tap_calls(
     def patch(*functions: Any) -> None:
         runner.__call__, owner.__init__, pxla.MeshExecutableFastpathData = functions
 
-    patch(
-        lambda self, *args: handler(Invocation(self, args, proceed)),
-        initialise_and_keep,
-        fast_path_if_allowed,
-    )
+    patch(show, initialise_and_keep, fast_path_if_allowed)
     return functools.partial(patch, proceed, initialise, fast_path)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from safecast.frameworks.jax.run.call_judge import CallJudge
 from safecast.frameworks.jax.run.callbacks import is_in_callback
 from safecast.frameworks.jax.run.comparison import is_constant
 from safecast.frameworks.jax.run.executors import Executor, Executors, Snapshot, on_host
+from safecast.frameworks.jax.run.fast_path import FAST_PATH
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.lowered import Lowered
 from safecast.frameworks.jax.run.sandboxed_judge import SandboxedJudge
@@ -28,9 +30,18 @@ from safecast.judge import Verdict
 from safecast.sandbox.session import OutOfTime
 from safecast.self_check.check import SelfCheck, Uncheckable, Variants
 
+_SLOW_CALLS, _MOST_RENEWALS = 8, 3
+"""So many calls through Python in one even epoch show that C++ is not going to ask again."""
+
 
 def check_programs(self_check: SelfCheck) -> Detach:
-    return tap.attach(functools.partial(CheckedExecutable, self_check), self_check.count_unchecked)
+    untap = tap.attach(functools.partial(CheckedExecutable, self_check), self_check.count_unchecked)
+
+    def detach() -> None:
+        FAST_PATH.stop()
+        untap()
+
+    return detach
 
 
 class CheckedExecutable:
@@ -49,36 +60,70 @@ class CheckedExecutable:
             lowered.fingerprint(), lowered.name, lowered.line, len(lowered.ops)
         )
         self._executors = Executors(request, lowered)
-        self._is_over = False
+        self._epoch, self._slow_calls, self._renewals = -1, 0, 0
+        self._is_on_fast_path = False
         self._may_kill = bool(check.crashes_in("call"))
         if not check.variant and check.crashes_in("compile"):
             self._heal_if_fatal(None)
         with check.crash_marker("compile"):
             self._compile(module)
             self.executable = self._current.executable
-            if not self._current.is_native:
+            # JAX must hold something, which a program may save, or call after `uninstall`.
+            self.is_hollow = not self._current.is_native and check.fault != "wrong result"
+            if not (self._current.is_native or self.is_hollow):
+                self.executable = self._executors.usual(module).executable
+            elif self.is_hollow:
                 self.executable = USUAL.compile(request, lowered, module_edits.hollow_out)
 
     def for_fast_path(self) -> Executable | None:
-        return self._current.executable if self._is_over and self._current.is_native else None
+        """Asked after a call, of that call's epoch."""
+        check = self._check
+        if not (check.is_resting and self._current.is_native) or self._is_in_window:
+            return None
+        self._is_on_fast_path = True
+        check.enter_fast_path()
+        if not check.is_over:
+            FAST_PATH.start()
+        self._slow_calls += 1
+        if self._slow_calls >= _SLOW_CALLS and self._renewals < _MOST_RENEWALS:
+            self._renewals += FAST_PATH.renew(is_urgent=False)
+        return self._current.executable
 
     def call(self, call: private.Invocation) -> list[jax.Array]:
-        if self._is_over:
+        check = self._check
+        if self._epoch != FAST_PATH.epoch:
+            self._epoch, self._slow_calls = FAST_PATH.epoch, 0
+        if self._is_in_window and self._is_on_fast_path:
+            FAST_PATH.pay_for(call)
+        if time.monotonic() < check.wake:
+            check.count_call()
             return self._current.call(call)
         if is_in_callback():
             self._self_check.count_unchecked(call.name, "it was called within a callback")
             return self._current.call(call)
         with self._lock:
-            if self._is_over:
+            if check.is_over:
                 return self._current.call(call)
             snapshot = self._snapshot_if_due(call)
-            results = self._checked(snapshot) if snapshot else self._current.call(call)
-            if self._executors.request.callbacks:  # none may be under way when a check records them
+            try:
+                results = self._checked(snapshot) if snapshot else self._current.call(call)
+            finally:
+                if self._is_on_fast_path and not check.is_resting:  # C++ holds what was convicted
+                    self._is_on_fast_path, self._renewals = False, 0
+                    FAST_PATH.renew(is_urgent=True)
+            # None of its callbacks may be under way when a check records them, and on the fast
+            # path nothing could wait for that.
+            if self._executors.request.callbacks and not self._executors.why_unchecked:
                 _wait(results)
-            if self._check.is_over:
-                self._is_over = True
+                if check.is_resting:
+                    check.stop()
+            if check.is_over:
                 del self._executors
             return results
+
+    @property
+    def _is_in_window(self) -> bool:
+        return self._epoch % 2 == 1 and not self._check.is_over
 
     def _use(self, variant: str) -> None:
         self._current: Executor = self._executors.get(BY_NAME[variant])
@@ -126,15 +171,20 @@ class CheckedExecutable:
 
     def _snapshot_if_due(self, call: private.Invocation) -> Snapshot | None:
         inputs, lowered = functools.cache(call.inputs), self._executors.lowered
+
+        def is_blank(n: int) -> bool:
+            """One that is still being computed stays in doubt, since a wait would show."""
+            return not reason and (not inputs()[n].is_ready() or is_constant(on_host(inputs()[n])))
+
         # It may fail as the call itself is about to, as of a deleted input.
         with jax.transfer_guard("allow"), self._check.or_unchecked():
             reason = "it changes mutable arrays" if call.has_refs else self._executors.why_unchecked
-            if self._check.is_due(
-                len(lowered.donated), lambda n: not reason and is_constant(on_host(inputs()[n]))
-            ):
+            if self._check.is_due(len(lowered.donated), is_blank):
                 if reason:
                     raise Uncheckable(reason)
-                return Snapshot(call, inputs(), lowered)
+                jax.block_until_ready(inputs())  # earlier work, which the budget need not pay for
+                with self._check.charged():
+                    return Snapshot(call, inputs(), lowered)
         return None
 
     def _checked(self, snapshot: Snapshot) -> list[jax.Array]:
@@ -155,7 +205,8 @@ class CheckedExecutable:
             jax.debug_infs(False),
             CallJudge(self._self_check.settings, executors, before, snapshot, results) as judge,
         ):
-            check.judge(judge.judges, Variants(judge.candidates(), judge.is_right_as, self._use))
+            cures = Variants(judge.candidates(), judge.is_right_as, self._use, judge.run_as)
+            check.judge(judge.judges, cures, is_fatal=judge.is_fatal)
         if self._current is before:
             return results
         if (healed := judge.results[self._current.variant.name]) is None:

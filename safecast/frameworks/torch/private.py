@@ -526,11 +526,28 @@ def changed_settings(options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return found
 
 
+_PARTS_OF_A_SETTING = ("default", "env_value_default", "env_value_force", "user_override")
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, (bool, int, float, str))
+
+
 def compiler_settings(options: Mapping[str, Any]) -> str:
     """All that is set and may change the code, in words that are the same in every process."""
     config = _inductor("config")
     passes = [key for key in config._config if "custom" in key and inductor_option(key, options)]
-    return repr([changed_settings(options), passes, torch.compiler.config.cache_key_tag])
+    # A variable of the environment changes a setting's default, so those count too.
+    settings = [
+        [getattr(entry, part, None) for part in _PARTS_OF_A_SETTING] + [options.get(key)]
+        for module in (config, torch._functorch.config)
+        for key, entry in module._config.items()
+        if not key.startswith("_") and key != "compile_threads"
+    ]
+    words = [[x if _is_plain(x) else None for x in parts] for parts in settings]
+    return repr([words, passes, torch.compiler.config.cache_key_tag])
 
 
 def compiled_name() -> str:
@@ -591,6 +608,18 @@ def wrap_backward_class(node: Any, wrapper: Function) -> None:
 def without_modes() -> Any:
     """A context in which no dispatch mode sees what is computed."""
     return importlib.import_module("torch.utils._python_dispatch")._disable_current_modes()
+
+
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """No profiler counts this thread's ops within. Not to be nested."""
+    if is_profiled := torch.autograd._profiler_enabled():
+        torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        if is_profiled:
+            torch.autograd._enable_record_function(True)
 
 
 def mark_static(tensor: Any, axis: int) -> None:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +24,7 @@ from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.run import graph, variants
 from safecast.frameworks.torch.run.backward import BackwardPass, Gradients
 from safecast.frameworks.torch.run.call_judge import CallJudge, is_compilers
+from safecast.frameworks.torch.run.draws import Draws
 from safecast.frameworks.torch.run.fork_trial import crash_in_fork
 from safecast.frameworks.torch.run.observing import Cotangents, observe, outputs_of, zeros_for
 from safecast.frameworks.torch.run.snapshot import (
@@ -31,8 +34,8 @@ from safecast.frameworks.torch.run.snapshot import (
     is_ordinary,
 )
 from safecast.frameworks.torch.run.variants import UNCOMPILED
-from safecast.judge import OutputKey, Verdict
-from safecast.self_check.check import SelfCheck, Variants
+from safecast.judge import RIGHT, OutputKey, Verdict
+from safecast.self_check.check import ZERO_SIGN, SelfCheck, Variants
 
 
 def check_programs(self_check: SelfCheck) -> Detach:
@@ -57,7 +60,7 @@ class CheckedGraph:
         self._forward = self_check.program(identity, name, *place)
         # Apart, since a process may never run the backward pass that the next does.
         self._backward = self_check.program(
-            f"{identity} backward", f"the gradient of {name}", *place
+            f"{identity} backward", f"the gradient of {name}", *place, is_part=True
         )
         self._may_kill = bool(self._forward.crashes_in("call"))
         """It killed an earlier process, so whatever is compiled of it is first tried in a child."""
@@ -67,7 +70,7 @@ class CheckedGraph:
             functools.partial(variants.variant_of, self._module, options)
         )
         self._function = self._variant(self._forward.variant)
-        self._target: Function = self._call
+        self._wake = 0.0
         self._failure: Verdict | None = None
         """Why there is no compiled function."""
 
@@ -77,7 +80,7 @@ class CheckedGraph:
             return build()
         if not self._forward.variant:
             self._build(build)
-        return lambda *arguments: self._target(*arguments)
+        return lambda *arguments: self._route()(*arguments)
 
     def _build(self, build: Callable[[], Function]) -> None:
         """What fails is left to the first call: Dynamo would wrap an error, or even suppress it."""
@@ -104,18 +107,24 @@ class CheckedGraph:
                 check.heal(self._failure, self._uncompiled())
                 raise
 
+    def _route(self) -> Function:
+        if time.monotonic() >= self._wake:
+            return self._call
+        self._forward.count_call()
+        return self._function
+
     def _call(self, *arguments: Any) -> Any:
         if private.has_fake(arguments):  # DDP's optimizer learns the strides of results so
             return (self._module if self._forward.variant else self._function)(*arguments)
-        with self._lock:
+        with self._lock, private.unprofiled():
             snapshot = Snapshot(arguments)
             is_due, checks_gradients = self._plan(snapshot)
             if is_due or self._failure:
                 self._check(snapshot)
             function = self._function
             checks_gradients &= self._forward.variant != UNCOMPILED
-            if self._forward.is_over and (self._backward.is_over or not snapshot.needs_gradients):
-                self._target = function
+            has_backward = snapshot.needs_gradients and not self._forward.is_over
+            self._wake = min(self._forward.wake, self._backward.wake if has_backward else math.inf)
         if checks_gradients:
             return self._call_for_gradients(function, snapshot)
         return function(*arguments)
@@ -133,7 +142,7 @@ class CheckedGraph:
                 check.heal(failure, self._uncompiled())
             if self._why_unchecked:
                 check.report_unchecked(self._why_unchecked)
-            self._target = self._function
+            check.stop()
             return False, False
         return is_due, snapshot.needs_gradients and self._backward.is_due(len(arguments), constant)
 
@@ -143,13 +152,20 @@ class CheckedGraph:
         cotangents = "made up" if self._self_check.is_on_demand else None
         with self._forward.crash_marker("call"):
             cures = self._variants(snapshot, lambda: judge("made up"))
-            self._forward.judge([lambda: self._rehearse(judge(cotangents))], cures)
+            judges = [lambda: self._rehearse(judge(cotangents))]
+            self._forward.judge(judges, cures, is_fatal=lambda: self._is_fatal(snapshot, None))
+
+    def _is_fatal(self, snapshot: Snapshot, cotangents: Cotangents) -> str | None:
+        return crash_in_fork(lambda: self._judge(snapshot, cotangents), in_new_thread=True)
 
     def _rehearse(self, judge: CallJudge) -> Verdict:
         snapshot, cotangents = judge.snapshot, judge.cotangents
-        verdict = (
-            self._failure or self._crash(self._function, snapshot) or judge.try_out(self._function)
-        )
+        function, is_built = self._function, not self._forward.variant
+        verdict = self._failure or self._crash(function, snapshot)
+        verdict = verdict or judge.unless_harmful(judge.try_out(function, is_built))
+        unsigned = snapshot.without_negative_zeros() if verdict.mismatches else None
+        if unsigned and self._judge(unsigned, cotangents).try_out(function, is_built) == RIGHT:
+            return ZERO_SIGN
         if judge.rests_on_draws(verdict):
             # A second witness, since a replay of the draws in another order looks like a fault.
             options = {**self._options, "fallback_random": True}
@@ -169,26 +185,28 @@ class CheckedGraph:
                 return name == UNCOMPILED
             return judge().try_out(function).kind == "right"
 
+        def run(name: str) -> None:
+            function = self._variant(name) if name else self._function
+            observe(functools.partial(Draws(snapshot.random_state).lent, function), snapshot)
+
         if self._forward.variant in variants.COMPILED:
             del names[: names.index(self._forward.variant) + 1]
-        return Variants(names if self._self_check.heals else [UNCOMPILED], is_right, self._use)
+        return Variants(names if self._self_check.heals else [UNCOMPILED], is_right, self._use, run)
 
     def _uncompiled(self) -> Variants:
         return Variants([UNCOMPILED], lambda _: True, self._use)
 
     def _use(self, variant: str) -> None:
-        self._function, self._failure = self._variant(variant), None
-        if self._target != self._call:
-            self._target = self._function
+        self._function, self._failure, self._wake = self._variant(variant), None, 0
 
     def _call_for_gradients(self, function: Function, snapshot: Snapshot) -> Any:
         kept = None
-        with self._backward.or_unchecked():
+        with self._backward.or_unchecked(), self._backward.charged(), private.unprofiled():
             backward, kept = BackwardPass(snapshot.arguments), snapshot.kept()
         returned = function(*snapshot.arguments)
         if kept is None:
             return returned
-        with self._backward.or_unchecked():
+        with self._backward.or_unchecked(), self._backward.charged(), private.unprofiled():
             if private.compiles_autograd():
                 raise NotImplementedError("compiled autograd runs it")
             results = {}
@@ -210,6 +228,7 @@ class CheckedGraph:
         """`results` are those of the forward pass, if it drew random numbers."""
         got: Gradients = {}
         backward_judge = functools.cache(functools.partial(self._judge, snapshot, cotangents))
+        is_fatal = functools.partial(self._is_fatal, snapshot, cotangents)
         error: Exception | None = None
 
         def by_plain_run() -> Verdict:
@@ -226,9 +245,10 @@ class CheckedGraph:
                 return Verdict(
                     "error", f"compiling its backward pass raises {error_summary(error)}"
                 )
-            return judge.compare(
-                {key: zeros_for(right[key]) if x is None else x.detach() for key, x in got.items()}
-            )
+            found = {
+                key: zeros_for(right[key]) if x is None else x.detach() for key, x in got.items()
+            }
+            return judge.unless_harmful(judge.compare(found))
 
         with self._forward.crash_marker("call"):
             try:
@@ -237,14 +257,14 @@ class CheckedGraph:
                 if not private.is_compile_error(raised) or not is_compilers(raised):
                     raise
                 error = raised
-            with self._lock:
+            with self._lock, private.unprofiled():
                 cures = self._variants(snapshot, backward_judge)
                 if function is not self._function:  # an earlier backward pass has healed it
                     cures = Variants([self._forward.variant], lambda _: True, self._use)
                 try:
-                    verdict = self._backward.judge([by_plain_run], cures, blamed=self._forward)
+                    verdict = self._backward.judge([by_plain_run], cures, self._forward, is_fatal)
                 except KnownFaultError:
-                    self._target = self._call  # which raises from now on
+                    self._wake = 0  # so that each later call raises too
                     raise
         if verdict and verdict.is_wrong and self._self_check.heals:
             return backward_judge().plain.values

@@ -59,5 +59,7 @@ def trace(function: Callable[[Feed], Sequence[Tracer]]) -> tuple[BlockCase, dict
         return replace(block, ops=tuple(ops))
 
     program = without_inputs(read(bytecode.getvalue(), None)).mapped(lambda v: renamed.get(v, v))
+    if program.params:
+        raise NotImplementedError("JAX has turned a large constant into a parameter")
     known = {param: arrays[number] for number, param in params.items()}
     return case_of(program.ops, program.results, known), params

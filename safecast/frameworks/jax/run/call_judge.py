@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import operator
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 import jax
 
 from safecast._errors import Inconclusive
-from safecast.frameworks.jax.run import comparison, module_edits
+from safecast.frameworks.jax.run import comparison
 from safecast.frameworks.jax.run.comparison import Arrays
 from safecast.frameworks.jax.run.executors import Executor, Executors, Snapshot
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.sandboxed_judge import SandboxedJudge
-from safecast.frameworks.jax.run.variants import BY_NAME, INTERPRETED
+from safecast.frameworks.jax.run.variants import BY_NAME, INTERPRETED, references
 from safecast.guard.settings import Settings
 from safecast.judge import RIGHT, Assessment, Verdict
 from safecast.sandbox.session import OutOfTime
+from safecast.self_check.budget import BUDGET
+from safecast.self_check.check import SPOILED, ZERO_SIGN
 
 # Up to these, the judge costs no more than a second compile, and it sees faults that all compiles
 # share.
 _FEW_OPS, _FEW_ELEMENTS = 150, 2**18
-_MOST_SANDBOXED_CHECKS = 2
-"""Of one program, without a conviction."""
+_SANDBOX_SECONDS = 2.5
+"""Once a program has spent this there without a conviction, only the budget lets it in again."""
+_LEAST_DEADLINE, _SECONDS_FOR_AN_OP, _SECONDS_FOR_AN_ELEMENT = 20.0, 0.02, 2e-7
 
 
 class CallJudge(contextlib.ExitStack):
@@ -38,11 +44,14 @@ class CallJudge(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._settings, self._executors, self._variant = settings, executors, current.variant
+        self._current, self._backed = current, set[str]()
         self._snapshot, self._lowered = snapshot, executors.lowered
         self._rounding, self._results = executors.lowered.coarsest_float, results
         self._nudged_runs: list[list[Array]] = []
         self._is_suspect = False
-        self.judges = (self._by_numpy, self._by_plain_run, self._by_masks, self._in_sandbox)
+        self.judges = (
+            self._by_numpy, self._by_plain_run, self._by_masks, self._by_harm, self._in_sandbox,
+        )  # fmt: skip
         self.results: dict[str, list[jax.Array] | None] = {}
         """Of the variant last tried, by its name. None if a callback's answer was made up."""
         self.callback(executors.callbacks.forget)
@@ -55,6 +64,7 @@ class CallJudge(contextlib.ExitStack):
             with contextlib.suppress(Exception):
                 if not self._agree(outputs := self._try(name), self._outputs):
                     if self._agree(outputs, self._plain) or self._by_noise(outputs):
+                        self._backed.add(name)
                         yield name
                     else:
                         unbacked.append(name)
@@ -64,10 +74,20 @@ class CallJudge(contextlib.ExitStack):
 
     def is_right_as(self, name: str) -> bool:
         outputs, variant = self._try(name), BY_NAME[name]
-        inputs = self._snapshot.inputs
+        if self._is_spoiled_by(outputs):
+            return False
         return variant is INTERPRETED or self._sandbox.is_cured(
-            self._fault, variant, inputs, outputs
+            self._fault, variant, self._snapshot.inputs, outputs, name in self._backed
         )
+
+    def run_as(self, name: str) -> None:
+        self._run(self._executors.get(BY_NAME[name]) if name else self._current)
+
+    def is_fatal(self) -> bool:
+        plain = references(self._executors.request, self._lowered)[0]
+        with contextlib.suppress(Inconclusive, OutOfTime):
+            return self._sandbox.is_fatal(plain, self._snapshot.inputs)
+        return False
 
     def _by_numpy(self) -> Verdict | None:
         if self._executors.callbacks.is_full:
@@ -98,19 +118,44 @@ class CallJudge(contextlib.ExitStack):
         return None
 
     def _by_masks(self) -> Verdict | None:
-        lowered, executors = self._lowered, self._executors
-        if "multiply" in lowered.names and module_edits.masked_products(lowered.module):
-            variant = executors.reference.variant
-            lenient = self._run(executors.for_comparing(variant, module_edits.select_by_masks))
-            if not self._agree(lenient, self._plain) and self._agree(self._outputs, lenient):
-                return Verdict("undecided", "it relies on NaN or inf times a false mask giving 0")
+        if not self._agree(self._lenient, self._plain) and self._agree(
+            self._outputs, self._lenient
+        ):
+            return Verdict("undecided", "it relies on NaN or inf times a false mask giving 0")
         return None
 
+    def _by_harm(self) -> Verdict | None:
+        """Finds the differences that a heal must leave alone."""
+        if self._is_spoiled_by(right := self._witness()):
+            return SPOILED
+        if self._agree(self._outputs, right):
+            return None
+        if self._agree(*(comparison.unsigned(math.inf, each) for each in (self._outputs, right))):
+            return ZERO_SIGN
+        inputs = comparison.unsigned(0.0, self._snapshot.inputs)
+        if all(map(operator.is_, inputs, self._snapshot.inputs)):
+            return None
+        is_equal = self._agree(self._run(self._current, inputs), self._witness(inputs))
+        return ZERO_SIGN if is_equal else None
+
+    def _witness(self, inputs: Arrays | None = None) -> list[Array]:
+        """What disputes the results."""
+        if self._is_suspect:
+            return self._run(self._executors.get(INTERPRETED), inputs)
+        return self._lenient if inputs is None else self._run(self._executors.lenient, inputs)
+
+    def _is_spoiled_by(self, other: Arrays) -> bool:
+        is_lost = comparison.loses_numbers(self._outputs, other)
+        return is_lost and not comparison.has_nan(self._snapshot.inputs)
+
+    @functools.cached_property
+    def _lenient(self) -> list[Array]:
+        return self._run(self._executors.lenient) if self._executors.has_masks else self._plain
+
     def _in_sandbox(self) -> Verdict:
-        if self._executors.sandboxed_checks >= _MOST_SANDBOXED_CHECKS:
+        if self._executors.sandbox_seconds > max(_SANDBOX_SECONDS, BUDGET.credit):
             return Verdict("undecided", "it keeps differing from a plain run")
-        self._executors.sandboxed_checks += 1
-        is_shared = self._agree(self._outputs, self._plain)
+        start, is_shared = time.monotonic(), self._agree(self._outputs, self._plain)
         try:
             verdict = self._fault.verdict
             if not verdict.is_wrong:
@@ -120,7 +165,9 @@ class CallJudge(contextlib.ExitStack):
         except (Inconclusive, OutOfTime) as doubt:
             reason = str(doubt) or "the judge ran out of time"
             return Verdict("undecided", f"it differs from a plain run: {reason}")
-        self._executors.sandboxed_checks -= 1
+        finally:
+            self._executors.sandbox_seconds += time.monotonic() - start
+        self._executors.sandbox_seconds = 0
         place = "in a step of it, " if self._fault.seen_in == "piece" else ""
         return replace(verdict, detail=place + verdict.detail)
 
@@ -138,7 +185,10 @@ class CallJudge(contextlib.ExitStack):
 
     @functools.cached_property
     def _fault(self) -> Assessment:
-        return self._sandbox.assess(self._variant, self._snapshot.inputs, self._outputs)
+        lowered, inputs = self._lowered, self._snapshot.inputs
+        seconds = _LEAST_DEADLINE + _SECONDS_FOR_AN_OP * len(lowered.ops)
+        seconds += _SECONDS_FOR_AN_ELEMENT * lowered.elements
+        return self._sandbox.assess_within(seconds, self._variant, inputs, self._outputs)
 
     def _agree(self, one: Arrays, other: Arrays) -> bool:
         return comparison.agree(one, other, self._rounding)

@@ -39,6 +39,9 @@ class CallbackReplay:
     def __init__(self, callbacks: Sequence[Any], lowered: Lowered) -> None:
         self._callbacks, self._rounding = callbacks, lowered.coarsest_float if callbacks else ""
         self._signatures = {}
+        self._is_given_buffers = any(
+            "buffer_python" in target for target, _ in lowered.custom_calls
+        )
         for target, op in lowered.custom_calls if callbacks else ():
             index = re.search(r"index = (\d+) : ui64", str([*map(str, attributes_of(op).values())]))
             if target.endswith(CALLBACK_TARGET) and index:
@@ -56,8 +59,8 @@ class CallbackReplay:
 
     @property
     def can_replay(self) -> bool:
-        """Old releases hand over callbacks as opaque handles."""
-        return all(map(callable, self._callbacks))
+        """Old releases hand over opaque handles, and `buffer_callback` writes in place."""
+        return all(map(callable, self._callbacks)) and not self._is_given_buffers
 
     @property
     def is_full(self) -> bool:

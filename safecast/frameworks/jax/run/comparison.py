@@ -84,6 +84,30 @@ def agree(got: Arrays, want: Arrays, rounding: str) -> bool:
     return not any(_beyond(ours, theirs, rounding) for ours, theirs in pairs)
 
 
+def loses_numbers(got: Arrays, other: Arrays) -> bool:
+    """True if `other` has NaN or inf where `got` has a number."""
+    pairs = (slabs for pair in zip(got, other, strict=True) for slabs in _slabs(*pair))
+    return any((np.isfinite(ours) & ~np.isfinite(theirs)).any() for ours, theirs in pairs)
+
+
+@np.errstate(all="ignore")
+def has_nan(arrays: Arrays) -> bool:
+    return any(np.isnan(slab).any() for x in arrays for (slab,) in _slabs(x))
+
+
+@np.errstate(all="ignore")
+def unsigned(special: float, arrays: Arrays) -> list[Any]:
+    """With no sign on `special`, which is 0 or inf. An array without it stays the same."""
+
+    def without_sign(x: Any) -> Any:
+        if not is_inexact(x.dtype.name) or x.dtype.kind == "c":
+            return x
+        is_signed = (x == -special) & np.signbit(x)
+        return np.where(is_signed, -x, x) if is_signed.any() else x
+
+    return list(map(without_sign, arrays))
+
+
 def nudges(rounding: str) -> list[float]:
     """Relative sizes, a little above what rounding does to a number."""
     return [places * precision_of(rounding).eps for places in _NUDGES[rounding]]

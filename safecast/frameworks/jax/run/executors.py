@@ -18,6 +18,7 @@ from safecast.frameworks.jax.run.callbacks import CallbackReplay
 from safecast.frameworks.jax.run.comparison import Arrays
 from safecast.frameworks.jax.run.lowered import Lowered
 from safecast.frameworks.jax.run.numpy_runner import NumpyRunner
+from safecast.frameworks.jax.run.switches import SIMPLIFIER
 from safecast.frameworks.jax.run.variants import INTERPRETED, USUAL, Variant
 from safecast.self_check.check import Uncheckable
 
@@ -94,7 +95,8 @@ class Executors:
         is_replayed = request.callbacks and self.callbacks.can_replay
         self.request = request.with_callbacks(self.callbacks.wrapped()) if is_replayed else request
         self._built: dict[Variant, Executor] = {}
-        self.sandboxed_checks = 0
+        self.sandbox_seconds = 0.0
+        """Spent there without a conviction."""
 
     @functools.cached_property
     def cures(self) -> list[Variant]:
@@ -115,12 +117,21 @@ class Executors:
 
     def get(self, variant: Variant) -> Executor:
         if variant not in self._built:
-            self._built[variant] = (
-                Executor(variant, numpy_runner=self.numpy_runner)
-                if variant is INTERPRETED
-                else Executor(variant, variant.compile(self.request, self.lowered))
-            )
+            lowered = self.lowered
+            is_plain = variant is INTERPRETED or set(SIMPLIFIER) <= set(variant.passes_off)
+            edits = [module_edits.select_by_masks] if is_plain and self.has_masks else []
+            if variant is INTERPRETED:
+                runner = NumpyRunner(lowered, *edits) if edits else self.numpy_runner
+                self._built[variant] = Executor(variant, numpy_runner=runner)
+            else:
+                executable = variant.compile(self.request, lowered, *edits)
+                self._built[variant] = Executor(variant, executable)
         return self._built[variant]
+
+    @functools.cached_property
+    def has_masks(self) -> bool:
+        lowered = self.lowered
+        return "multiply" in lowered.names and bool(module_edits.masked_products(lowered.module))
 
     @functools.cached_property
     def numpy_runner(self) -> NumpyRunner:
@@ -150,6 +161,13 @@ class Executors:
             if executor.executable.get_compiled_memory_stats().temp_size_in_bytes <= room:
                 return executor
         raise Uncheckable(f"it has no plain run ({error_summary(problem)})")
+
+    @functools.cached_property
+    def lenient(self) -> Executor:
+        """The reference, in which a false mask gives 0 whatever it multiplies."""
+        if not self.has_masks:
+            return self.reference
+        return self.for_comparing(self.reference.variant, module_edits.select_by_masks)
 
     def for_comparing(self, variant: Variant, *edits: module_edits.Edit) -> Executor:
         bounds = [module_edits.bound_loops] if "while" in self.lowered.names else []

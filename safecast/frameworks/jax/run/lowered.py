@@ -15,6 +15,10 @@ from safecast.frameworks.jax.ir.ops import all_ops, attribute, clone, name_of, s
 from safecast.frameworks.jax.private import CompileOptions
 
 CALLBACK_TARGET = "python_cpu_callback"
+_BUILD_OPTIONS = (
+    "exec_time_optimization_effort", "memory_fitting_effort", "memory_fitting_level",
+    "optimization_level", "use_shardy_partitioner",
+)  # fmt: skip
 _DONATION = ("tf.aliasing_output", "jax.buffer_donor")
 
 
@@ -43,8 +47,10 @@ class Lowered:
             bare = clone(self.module)
             passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(bare.operation)
         bare.operation.write_bytecode(types.SimpleNamespace(write=digest.update))
-        level = self.options.executable_build_options.debug_options.xla_backend_optimization_level
-        return f"{digest.hexdigest()} {level} {sorted(self.options.env_option_overrides)}"
+        build, overrides = self.options.executable_build_options, self.options.env_option_overrides
+        settings = [getattr(build, name, None) for name in _BUILD_OPTIONS]
+        level = build.debug_options.xla_backend_optimization_level
+        return f"{digest.hexdigest()} {level} {settings} {sorted(overrides)}"
 
     @property
     def line(self) -> str | None:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from safecast._errors import Inconclusive
-from safecast.frameworks.jax.run import reader
+from safecast.frameworks.jax.run import module_edits, reader
 from safecast.frameworks.jax.run.comparison import Arrays, agree
 from safecast.frameworks.jax.run.judge import (
     Evaluator,
@@ -22,8 +22,8 @@ _QUICK_SECONDS = 0.05
 
 
 class NumpyRunner:
-    def __init__(self, lowered: Lowered) -> None:
-        self._program = reader.read(bytecode_of(lowered.module), None)
+    def __init__(self, lowered: Lowered, *edits: module_edits.Edit) -> None:
+        self._program = reader.read(bytecode_of(module_edits.edited(lowered.module, *edits)), None)
         self._rounding = lowered.coarsest_float
         self.knows_every_op = all(map(is_known, self._program.walk(bodies=True)))
 

@@ -45,8 +45,9 @@ class _Work:
 class PiecewiseJudge:
     """For one call."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._replaying, seconds = worker, worker.session.time_left()
+    def __init__(self, worker: Worker, seconds: float | None = None) -> None:
+        """Loops get a share of `seconds`, by default of all that the session has left."""
+        self._replaying, seconds = worker, seconds or worker.session.time_left()
         self._worker = replace(worker, loop_seconds=min(_WHOLE_LOOP_SECONDS, seconds / 8))
         self._turns_seconds = min(_TURNS_SECONDS, seconds / 4)
         self._turns_end: float | None = None

@@ -18,6 +18,8 @@ from safecast.judge import Assessment
 from safecast.sandbox.session import Session
 
 _SECONDS, _HANG_SECONDS = 600.0, 300.0
+_SECONDS_FOR_LOOPS = 6.0
+"""Of which `PiecewiseJudge` takes three eighths."""
 
 
 class SandboxedJudge(Session):
@@ -30,9 +32,19 @@ class SandboxedJudge(Session):
         is_curing = settings.mode != "warn"
         self._settings = replace(settings, mode="fix", verify=False, disable_all=not is_curing)
 
+    def assess_within(
+        self, seconds: float, variant: Variant, inputs: Arrays, outputs: Arrays
+    ) -> Assessment:
+        """A program that may be healthy gets a deadline. One that is wrong gets all the time."""
+        self.allow(min(seconds, _SECONDS))
+        try:
+            return self.assess(variant, inputs, outputs)
+        finally:
+            self.allow(_SECONDS)
+
     def assess(self, variant: Variant, inputs: Arrays, outputs: Arrays) -> Assessment:
         """Right only if it confirms the outputs, or finds each piece of the program right."""
-        judge = piecewise.PiecewiseJudge(self._worker(variant))
+        judge = piecewise.PiecewiseJudge(self._worker(variant), _SECONDS_FOR_LOOPS)
         found = judge.assess(self._case(variant, inputs), list(outputs))
         if not found.verdict.is_wrong and found.judged < found.work:
             raise Inconclusive("; ".join(found.gaps) or "the judge has no useful bound")
@@ -43,11 +55,14 @@ class SandboxedJudge(Session):
         return "right" in cross_check.second_opinions(self._worker(variant), fault.case).values()
 
     def is_cured(
-        self, fault: Assessment, variant: Variant, inputs: Arrays, outputs: Arrays
+        self, fault: Assessment, variant: Variant, inputs: Arrays, outputs: Arrays, is_backed: bool
     ) -> bool:
-        """`outputs` are the variant's."""
+        """`outputs` are the variant's. They are backed if the plain run gives them all."""
         if fault.seen_in == "piece" and not variant.is_alone:
-            return self._worker(variant).passes(fault.case)
+            if not self._worker(variant).passes(fault.case):
+                return False
+            if is_backed:
+                return True
         try:
             return not self.assess(variant, inputs, outputs).verdict.is_wrong
         except Inconclusive:

@@ -65,11 +65,12 @@ def _reviewing(
     outputs: dict[int, OutputKey], inputs: dict[int, OutputKey], count: int, review: Review
 ) -> Callable[[Callable[[], Any], Sequence[Any]], Any]:
     def backward(original: Callable[[], Any], given: Sequence[Any]) -> Any:
-        cotangents = {
-            outputs.get(n, OutputKey("unknown", n)): x.detach().clone()
-            for n, x in enumerate(given)
-            if x is not None
-        }
+        with private.unprofiled():
+            cotangents = {
+                outputs.get(n, OutputKey("unknown", n)): x.detach().clone()
+                for n, x in enumerate(given)
+                if x is not None
+            }
         returned: list[Any] = [None] * count
 
         def run() -> Gradients:

@@ -6,7 +6,7 @@ roundings show how much of that rounding can explain, and a run in float64 shows
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -18,10 +18,12 @@ from safecast._errors import SafecastError, SafecastWarning, error_summary
 from safecast.frameworks.torch.ir.calls import dtype_name
 from safecast.frameworks.torch.run.arithmetic import Jitter, in_float64, is_inexact
 from safecast.frameworks.torch.run.comparison import Difference
+from safecast.frameworks.torch.run.draws import Draws
 from safecast.frameworks.torch.run.observing import Cotangents, Observation, observe
 from safecast.frameworks.torch.run.reference import Arithmetic, UncompiledRun
 from safecast.frameworks.torch.run.snapshot import Snapshot, same_bits
 from safecast.judge import RIGHT, Aspect, Mismatch, OutputKey, Verdict
+from safecast.self_check.check import SPOILED, ZERO_SIGN
 
 _STRENGTHS = (1, 1, 8, 8, 8)
 """Of each pair of jittered runs. A healthy result seldom needs more than the first."""
@@ -45,22 +47,45 @@ class CallJudge:
         run = UncompiledRun(module, snapshot, draws_as_inductor)
         self.plain = run.observe(cotangents)
         self.is_random, self._may_be_copied = run.has_drawn, run.may_be_copied
+        self._random_state = run.draws.generator.get_state()
+        self._seen: Mapping[OutputKey, Any] = {}
         self.error: Exception | None = None
         """What the compiler raised, after a verdict of "error"."""
 
-    def try_out(self, function: Callable[..., Any]) -> Verdict:
-        """Runs it on copies of the arguments, and leaves no trace."""
+    def try_out(self, function: Callable[..., Any], is_built: bool = False) -> Verdict:
+        """Runs it on copies of the arguments. It is built if a call compiles nothing."""
+        draws = Draws(self.snapshot.random_state)
+        if self.is_random:
+            function = functools.partial(draws.within if is_built else draws.lent, function)
         try:
-            with self.snapshot.same_draws() if self.is_random else contextlib.nullcontext():
-                seen = observe(function, self.snapshot, self.cotangents)
+            seen = observe(function, self.snapshot, self.cotangents)
         except Exception as error:
             if not is_compilers(error):
                 raise
             self.error = error
             return Verdict("error", f"it raises {error_summary(error)}")
-        if self.is_random and not torch.equal(seen.random_state, self.plain.random_state):
+        if self.is_random and not torch.equal(draws.generator.get_state(), self._random_state):
             return Verdict("undecided", "its random draws cannot be repeated without the compiler")
         return self._compare_structure(seen) or self.compare(seen.values)
+
+    def unless_harmful(self, verdict: Verdict) -> Verdict:
+        """Of the latest comparison: undecided, if it found what a heal must leave alone."""
+        if not verdict.mismatches or any(m.aspect != "value" for m in verdict.mismatches):
+            return verdict
+        pairs = {
+            m.output: (self._seen[m.output], self.plain.values[m.output])
+            for m in verdict.mismatches
+        }
+        has_nan = any(torch.is_tensor(x) and x.isnan().any() for x in self.snapshot.arguments)
+        if not has_nan and any((x.isfinite() & ~y.isfinite()).any() for x, y in pairs.values()):
+            return SPOILED
+        for got, plain in pairs.values():
+            are_poles = got.isinf() & plain.isinf()
+            if not (are_poles & (got != plain)).any():
+                return verdict
+            if Difference(torch.where(are_poles, plain, got), plain):
+                return verdict
+        return ZERO_SIGN
 
     def rests_on_draws(self, verdict: Verdict) -> bool:
         """True if the verdict holds only if both runs drew the same random numbers."""
@@ -81,7 +106,7 @@ class CallJudge:
         return None
 
     def compare(self, values: Mapping[OutputKey, Any]) -> Verdict:
-        differences, misfit = {}, None
+        differences, misfit, self._seen = {}, None, values
         for key, got in values.items():
             plain = self.plain.values[key]
             if got.is_set_to(plain) or same_bits(got, plain):

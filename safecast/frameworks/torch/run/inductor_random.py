@@ -17,6 +17,7 @@ import torch
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import named_arguments, op_name
 from safecast.frameworks.torch.private import Operator
+from safecast.frameworks.torch.run.draws import Draws
 from safecast.frameworks.torch.run.variants import compile_hidden
 
 _LEAST_COUNT = 64
@@ -24,17 +25,12 @@ _LEAST_COUNT = 64
 _OPTIONS = {"fallback_random": False, "compile_threads": 1}
 
 
-def may_draw(op: Operator) -> bool:
-    """The fused kernels of attention and of RNNs have the tag, but no dropout on the CPU."""
-    is_tagged = torch.Tag.nondeterministic_seeded in op.tags
-    return is_tagged and "attention" not in op_name(op) and "rnn" not in op_name(op)
-
-
 def as_inductor(
     op: Operator,
     arguments: Sequence[Any],
     options: Mapping[str, Any],
     mode: Any,
+    draws: Draws,
     *,
     is_dropout: bool,
 ) -> Any:
@@ -44,24 +40,24 @@ def as_inductor(
         return NotImplemented
     if name in ("rand", "randn", "randint"):
         bounds = (named.get("low", 0), named["high"]) if name == "randint" else ()
-        values = _drawn(math.prod(named["size"]), name, *bounds).view(named["size"])
+        values = _drawn(draws, math.prod(named["size"]), name, *bounds).view(named["size"])
         usual = torch.int64 if bounds else torch.get_default_dtype()
         return values.to(options.get("dtype") or usual)
     if is_dropout and name == "bernoulli_":
         noise, share = named["self"], 1 - named["p"]
         if noise.itemsize == 2:  # where a half type is rounded is Inductor's choice
-            mask = _drawn(noise.numel(), "mask", noise.dtype, share)
+            mask = _drawn(draws, noise.numel(), "mask", noise.dtype, share)
         else:
-            mask = _drawn(noise.numel(), "rand") > share
+            mask = _drawn(draws, noise.numel(), "rand") > share
         return noise.copy_(mask.as_strided(noise.shape, noise.stride()))
     with mode:
         decomposition = private.inductor_decomposition(op)
         return decomposition(*arguments, **options) if decomposition else NotImplemented
 
 
-def _drawn(count: int, name: str, *details: Any) -> Any:
+def _drawn(draws: Draws, count: int, name: str, *details: Any) -> Any:
     like = torch.empty(max(count, _LEAST_COUNT), dtype=torch.uint8, device="cpu")
-    return _drawing(name, *details)(like)[0][:count]
+    return draws.within(_drawing(name, *details), like)[0][:count]
 
 
 @functools.lru_cache(maxsize=64)

@@ -25,8 +25,6 @@ class Observation:
     overlaps: set[tuple[OutputKey, OutputKey]] = field(default_factory=set)
     """An input or result, and a later result in the same memory."""
     differentiable: set[OutputKey] = field(default_factory=set)
-    random_state: Any = None
-    """After the forward pass."""
 
 
 def observe(
@@ -44,12 +42,9 @@ def observe(
         inputs, leaves = copies(snapshot.arguments, widen=widen)
         with snapshot.casting(), within:
             returned = function(*inputs)
-        random_state = torch.get_rng_state()
         live = outputs_of(inputs, returned)
         results = {key for key in live if key.kind == "result"}
-        seen = Observation(
-            {}, _overlaps(live), {s for s in results if live[s].requires_grad}, random_state
-        )
+        seen = Observation({}, _overlaps(live), {s for s in results if live[s].requires_grad})
         for key in live if only is None else live.keys() & only:
             value = live[key]
             if key.kind == "input" and same_bits(value, snapshot.arguments[key.number]):

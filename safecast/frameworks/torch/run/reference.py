@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -16,15 +16,17 @@ from safecast.frameworks.torch.ir.fx_view import node_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run import inductor_random
 from safecast.frameworks.torch.run.arithmetic import in_float64, plainly
+from safecast.frameworks.torch.run.draws import Draws, may_draw
 from safecast.frameworks.torch.run.observing import Cotangents, Observation, observe
 from safecast.frameworks.torch.run.snapshot import Snapshot, address
 from safecast.judge import OutputKey
 
+_SPARE_BYTES = 2**27
 Arithmetic = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 
 
 class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
-    """For one use. It leaves torch's generator alone unless the graph draws from it."""
+    """For one use. It raises NotImplementedError rather than take far more memory."""
 
     supports_higher_order_operators = True
 
@@ -38,7 +40,7 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
         super().__init__()
         self._module, self._snapshot, self._compute = module, snapshot, compute
         self._draws_as_inductor = draws_as_inductor
-        self._undo = contextlib.ExitStack()
+        self.draws = Draws(snapshot.random_state)
         self._is_dropout = False
         self._passed_on: set[int] = set()
         self.has_drawn = False
@@ -48,9 +50,8 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
     def observe(
         self, cotangents: Cotangents, only: Collection[OutputKey] | None = None
     ) -> Observation:
-        with self._undo:
-            widen = self._compute is in_float64
-            return observe(self._run, self._snapshot, cotangents, only, widen=widen, within=self)
+        widen = self._compute is in_float64
+        return observe(self._run, self._snapshot, cotangents, only, widen=widen, within=self)
 
     def _run(self, *inputs: Any) -> Any:
         tensors = {n: address(x) for n, x in enumerate(inputs) if torch.is_tensor(x)}
@@ -80,16 +81,17 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
         options = kwargs or {}
         if not private.is_operator(op):  # a branch or a loop
             return op(*map(self._within, args), **options)
-        if inductor_random.may_draw(op):
-            if not self.has_drawn:
-                self.has_drawn = True
-                self._undo.enter_context(self._snapshot.same_draws())
+        if may_draw(op):
+            self.has_drawn = True
             if self._draws_as_inductor:
                 drawn = inductor_random.as_inductor(
-                    op, args, options, self, is_dropout=self._is_dropout
+                    op, args, options, self, self.draws, is_dropout=self._is_dropout
                 )
                 if drawn is not NotImplemented:
                     return drawn
+            return self.draws.draw(op, args, options, self._compute)
+        if torch.Tag.pointwise in op.tags and _is_huge_broadcast(args):
+            raise NotImplementedError("a plain run would take too much memory")
         result = self._compute(op, args, options)
         if op_name(op).startswith("_foreach_") and op_name(op).endswith("_"):
             # Under a mode torch does not, and autograd would miss the write to a view.
@@ -104,6 +106,16 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
     def _run_part(self, module: GraphModule, *inputs: Any) -> Any:
         with self:
             return self._interpret(module, *inputs)
+
+
+def _is_huge_broadcast(arguments: Sequence[Any]) -> bool:
+    """Compiled code fuses such a result away, as it does the differences of all pairs."""
+    tensors = [x for x in arguments if torch.is_tensor(x) and x.layout == torch.strided]
+    if math.prod(x.numel() * x.itemsize for x in tensors) <= _SPARE_BYTES:
+        return False
+    size = math.prod(torch.broadcast_shapes(*(x.shape for x in tensors)))
+    held = max(x.untyped_storage().nbytes() // x.itemsize for x in tensors)
+    return bool(size > 4 * held and size * max(x.itemsize for x in tensors) > _SPARE_BYTES)
 
 
 class _NodeByNode(torch.fx.Interpreter):  # type: ignore[misc]

@@ -48,17 +48,20 @@ class Snapshot:
         """For the forward pass only."""
         return torch.autocast("cpu", self.autocast, enabled=self.autocast is not None)
 
-    @contextlib.contextmanager
-    def same_draws(self) -> Iterator[None]:
-        with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(self.random_state)
-            yield
-
     def kept(self) -> Snapshot:
         """For later, when the arguments may have changed. Large parameters are not copied."""
         small = [None if is_large_parameter(x) else x for x in self.arguments]
         pairs = zip(self.arguments, copies(small)[0], strict=True)
         return replace(self, arguments=[x if copy is None else copy for x, copy in pairs])
+
+    def without_negative_zeros(self) -> Snapshot | None:
+        """None if it has none."""
+        arguments, has_any = copies(self.arguments)[0], False
+        floats = (x for x in arguments if torch.is_tensor(x) and x.is_floating_point())
+        for x in (x.data for x in floats if x.itemsize > 1):
+            if (is_negative := (x == 0) & x.signbit()).any():
+                x[is_negative], has_any = 0, True
+        return replace(self, arguments=arguments) if has_any else None
 
 
 def is_large_parameter(value: Any) -> bool:

@@ -1,0 +1,78 @@
+"""Repeats a call's random draws from a generator of its own.
+
+Setting torch's generator back would make other threads draw their numbers twice.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from safecast.frameworks.torch import private
+from safecast.frameworks.torch.ir.calls import named_arguments, op_name
+from safecast.frameworks.torch.private import Operator
+from safecast.frameworks.torch.run.arithmetic import plainly
+
+
+def may_draw(op: Operator) -> bool:
+    """The fused kernels of attention and of RNNs have the tag, but no dropout on the CPU."""
+    is_tagged = torch.Tag.nondeterministic_seeded in op.tags
+    return is_tagged and "attention" not in op_name(op) and "rnn" not in op_name(op)
+
+
+class Draws(private.DispatchMode):  # type: ignore[misc]
+    """Within it, only code that is already compiled may run."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, state: Any) -> None:
+        super().__init__()
+        self.generator = torch.Generator().set_state(state)
+
+    def __torch_dispatch__(
+        self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not private.is_operator(op):  # a checkpoint's, which saves the generator's state
+            return self.lent(op, *args, **kwargs or {})
+        return self.draw(op, args, kwargs or {}) if may_draw(op) else op(*args, **kwargs or {})
+
+    def draw(
+        self,
+        op: Operator,
+        arguments: Sequence[Any],
+        options: Mapping[str, Any],
+        compute: Callable[..., Any] = plainly,
+    ) -> Any:
+        if named_arguments(op, arguments, options).get("generator") is not None:
+            return compute(op, arguments, options)
+        if overload := _with_generator(op):
+            return compute(overload, arguments, {**options, "generator": self.generator})
+        return self.lent(compute, op, arguments, options)
+
+    def within(self, function: Callable[..., Any], /, *arguments: Any) -> Any:
+        with self:
+            return function(*arguments)
+
+    def lent(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        """For what can take no generator: torch's own is in our state for this one call."""
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self.generator.get_state())
+            result = function(*arguments, **options)
+            self.generator.set_state(torch.get_rng_state())
+        return result
+
+
+@functools.cache
+def _with_generator(op: Operator) -> Operator | None:
+    def others(overload: Operator) -> list[tuple[str, str]]:
+        arguments = private.schema(overload).arguments
+        return [(each.name, str(each.type)) for each in arguments if each.name != "generator"]
+
+    for overload in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+        names = [each.name for each in private.schema(overload).arguments]
+        if "generator" in names and others(overload) == others(op):
+            return overload
+    return None

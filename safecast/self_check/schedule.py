@@ -1,0 +1,74 @@
+"""Which calls of a program are checked: a first sample, and then those that the budget allows."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from safecast.self_check.budget import BUDGET
+
+SAMPLED_CALLS = frozenset({1, 2, 4, 8, 16, 32})
+REST_SECONDS = 1.0
+_LAST_CALL = max(SAMPLED_CALLS)
+_MOST_CHECKS = 2 * len(SAMPLED_CALLS)
+_TRIALS = 3
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a later process need not repeat."""
+
+    calls: int = 0
+    """The first sample is done up to this call."""
+    blank: tuple[int, ...] = ()
+    """The inputs that held one value throughout in every checked call."""
+    trials: int = 0
+    """How many more calls in a row a new variant must get right."""
+    seconds: float = 0
+    """What the first check of a process took."""
+
+
+class Schedule:
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self.calls = self._checks = 0
+        """Only those calls count that `is_due` was asked of."""
+        self.wake = 0.0
+        """Until this `time.monotonic()`, no call is due."""
+        self.is_charged = False
+        """The latest check is the budget's to pay."""
+
+    @property
+    def is_resting(self) -> bool:
+        progress = self.progress
+        is_known = progress.calls >= _LAST_CALL and not progress.blank
+        is_sampled = self.calls >= _LAST_CALL or self._checks >= _MOST_CHECKS or is_known
+        return self.calls > 0 and (BUDGET.is_paused or (is_sampled and not progress.trials))
+
+    def is_due(self, input_count: int, is_constant: Callable[[int], bool]) -> bool:
+        now, self.is_charged = time.monotonic(), self.is_resting
+        self.calls += 1
+        if BUDGET.is_paused:
+            is_due = False
+        elif self.is_charged:
+            is_due = now >= self.wake and BUDGET.is_turn_of(self)
+        elif is_due := self.progress.trials > 0:
+            self.progress = replace(self.progress, trials=self.progress.trials - 1)
+        elif not (is_due := self._is_sampled(input_count, is_constant)) and self.calls == 1:
+            is_due = self.is_charged = BUDGET.affords(self.progress.seconds)
+        if self.is_resting and now >= self.wake:
+            self.wake = now + REST_SECONDS
+        return is_due
+
+    def begin_trials(self) -> None:
+        self.progress, self.wake = replace(self.progress, trials=_TRIALS), 0
+
+    def _is_sampled(self, input_count: int, is_constant: Callable[[int], bool]) -> bool:
+        done = self.progress
+        blank = tuple(filter(is_constant, done.blank if done.calls else range(input_count)))
+        if blank == done.blank and (self.calls not in SAMPLED_CALLS or self.calls <= done.calls):
+            return False
+        self._checks += 1
+        self.progress = replace(done, calls=max(self.calls, done.calls), blank=blank)
+        return True
