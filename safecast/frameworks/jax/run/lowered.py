@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import io
@@ -48,7 +49,10 @@ class Lowered:
             passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(bare.operation)
         bare.operation.write_bytecode(types.SimpleNamespace(write=digest.update))
         build, overrides = self.options.executable_build_options, self.options.env_option_overrides
-        settings = [getattr(build, name, None) for name in _BUILD_OPTIONS]
+        settings = []
+        for name in _BUILD_OPTIONS:
+            with contextlib.suppress(AttributeError, TypeError):  # some releases cannot read one
+                settings.append((name, getattr(build, name)))
         level = build.debug_options.xla_backend_optimization_level
         return f"{digest.hexdigest()} {level} {settings} {sorted(overrides)}"
 

@@ -1,0 +1,98 @@
+"""The self-check over a long loop: python -m benchmarks.long_run FRAMEWORK [SECONDS]
+
+A checked function and an unguarded one take turns. The checked one has half of the time, so it
+gets half of the default budget. Ratios are of mean times, which hold the checks.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+
+import safecast
+from safecast.guard.settings import Settings
+from safecast.self_check.budget import BUDGET
+
+Call = Callable[[], object]
+Pairs = Iterator[tuple[str, Call, Call]]
+TURN_SECONDS = 0.05
+
+
+def install() -> None:
+    safecast.install(verify=True, check_budget=Settings().check_budget / 2)
+
+
+def jax_pairs() -> Pairs:
+    import jax
+
+    from benchmarks.measuring import compiled, transformer
+
+    def call(function: Callable[..., object], arguments: tuple[object, ...]) -> Call:
+        executable = compiled(function, arguments)
+        return lambda: jax.block_until_ready(executable(*arguments))
+
+    tiny = jax.numpy.tanh, (jax.numpy.arange(16.0),)
+    for name, work in (("transformer step", transformer("float32", 1)), ("tiny call", tiny)):
+        safecast.uninstall()
+        bare = call(*work)
+        install()
+        yield name, bare, call(*work)
+
+
+def torch_pairs() -> Pairs:
+    import torch
+
+    from safecast.frameworks.torch.run.variants import compile_hidden
+
+    torch.set_num_threads(1)
+    layer, x = torch.nn.TransformerEncoderLayer(128, 4, 512), torch.randn(32, 4, 128)
+    install()
+    bare = torch.compile(lambda x: layer(x).square().mean(), backend=compile_hidden)
+    checked = torch.compile(lambda x: layer(x).square().mean())
+    yield "transformer step", lambda: bare(x).backward(), lambda: checked(x).backward()
+    few = torch.arange(16.0)
+    tiny = torch.compile(lambda x: x.tanh(), backend=compile_hidden)
+    tiny_checked = torch.compile(lambda x: x.tanh())
+    yield "tiny call", lambda: tiny(few), lambda: tiny_checked(few)
+
+
+def loop(calls: tuple[Call, Call], seconds: float) -> list[float]:
+    """The mean seconds of each."""
+    times, counts, end = [0.0, 0.0], [0, 0], time.monotonic() + seconds
+    while time.monotonic() < end:
+        for side, call in enumerate(calls):
+            start = time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < TURN_SECONDS:
+                call()
+                counts[side] += 1
+            times[side] += elapsed
+    return [total / count for total, count in zip(times, counts, strict=True)]
+
+
+def peak_megabytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+
+
+def main(framework: str, seconds: str = "60") -> None:
+    for name, *calls in {"jax": jax_pairs, "torch": torch_pairs}[framework]():
+        for call in calls * 64:
+            call()
+        BUDGET._start_anew()
+        before, checks = peak_megabytes(), safecast.status().self_check.to_json()["checked_calls"]
+        bare, checked = loop((calls[0], calls[1]), float(seconds))
+        result = safecast.status().self_check
+        print(
+            f"{name} of {bare * 1e6:.0f} us: {checked / bare:.3f}x, "
+            f"{result.to_json()['checked_calls'] - checks} checks, "
+            f"{peak_megabytes() - before} MB more at the peak; {result.headline()}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as os.environ["SAFECAST_CACHE"]:
+        main(*sys.argv[1:])
