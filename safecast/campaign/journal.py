@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import json
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,8 @@ def _replay(path: Path, content: bytes, header: Line, keep: Callable[[Line], Non
         earlier, *lines = map(json.loads, content.splitlines())
         for name, value in json.loads(json.dumps(header)).items():
             if earlier[name] != value:
-                was = f"its {name} is {json.dumps(earlier[name])}, not {json.dumps(value)}"
+                old, new = (textwrap.shorten(json.dumps(x), 200) for x in (earlier[name], value))
+                was = f"its {name} is {old}, not {new}"
                 raise SafecastError(f"{path} is of another run ({was}); {_ELSEWHERE}")
         for line in lines:
             keep(line)
