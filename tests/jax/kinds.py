@@ -213,6 +213,12 @@ def add_convolution_kinds():
     kind("crop past the input", convolve((-5, 3)), x, right=np.zeros((1, 2, 2, 8)))
     kind("crop of a dilated input", convolve((-5, 1), 2), x,
          right=np.concatenate([zero, x[:, :, 3:], zero], 2))  # fmt: skip
+    for dtype, gap in (("float32", 3), ("int8", 2)):
+        kind(f"{dtype} dilation that looks like groups",
+             lambda x, k, gap=gap: lax.conv_general_dilated(
+                 x, k, (1, gap - 1), [(2, 0), (0, 0)], (1, gap)),
+             np.ones((1, 1, 1, 4), dtype), np.ones((1, 1, 3, gap), dtype),
+             right=np.ones((1, 1, 1, 4 if gap == 3 else 6)))  # fmt: skip
 
 
 def add_tiny_dot_kinds(dtype):

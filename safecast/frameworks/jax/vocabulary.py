@@ -140,6 +140,7 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     **_truths_of("divide multiply", "by_power_of_two scales"),
     **_truths_of("reduce_window", "padding_looks_idle"),
     **_truths_of("reduce_window select_and_scatter", "windows_overlap"),
+    **_truths_of("convolution", "dilates_like_groups"),
     **_truths_of("pad", "pads_unit_axis"),
     **_truths_of("all_reduce reduce reduce_scatter scatter", "shifts_softmax"),
     **_truths_of("slice", "idle_stride"),
@@ -204,6 +205,9 @@ _REMEDIES = {
         "convolution", "indexing.crop_before_convolving", "a copy of the input"
     ),
     "crop-by-slice": _for("pad", "indexing.crop_by_slice", "nothing"),
+    "dilate-before-convolving": _for(
+        "convolution", "indexing.dilate_before_convolving", "a dilated copy of the input"
+    ),
     "dilate-by-reshape": _for("pad", "indexing.dilate_by_reshape", "nothing"),
     "disable-passes": RemedySpec(
         "program.disable_passes",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 from safecast.frameworks.jax.ir.dtypes import is_float
 from safecast.frameworks.jax.ir.inlined import EITHER, Node
@@ -251,6 +252,20 @@ def _windows_overlap(graph: Graph, op: ir.Operation) -> bool:
     return any(size > stride for size, stride in zip(sizes, strides, strict=False))
 
 
+def _dilates_like_groups(graph: Graph, op: ir.Operation) -> bool:
+    """XLA writes a group as an axis whose dilation is the kernel's length, and stride one less. It
+    takes any such axis for one, and swaps input and kernel if the kernel is otherwise larger."""
+    layout = stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"])
+    image, kernel = (graph.type_of(value).shape for value in op.operands)
+    lengths = [image[axis] for axis in layout.input_spatial_dimensions]
+    widths = [kernel[axis] for axis in layout.kernel_spatial_dimensions]
+    ones = [1] * len(widths)
+    dilations, strides = (integers(op, name, ones) for name in ("lhs_dilation", "window_strides"))
+    axes = list(zip(lengths, widths, dilations, strides, strict=True))
+    is_alike = any(width == gap == step + 1 for _, width, gap, step in axes)
+    return is_alike and any(length < width for length, width in zip(lengths, widths, strict=True))
+
+
 def _pads_unit_axis(graph: Graph, op: ir.Operation) -> bool:
     if name_of(op) != "pad":
         return False
@@ -323,5 +338,6 @@ _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "straight": _is_straight,
     "value": _value,
     "windows_overlap": _windows_overlap,
+    "dilates_like_groups": _dilates_like_groups,
     "with_constant": _with_constant,
 }

@@ -61,6 +61,14 @@ def _at_least_32_bits(index: Tensor) -> Tensor:
 
 def crop_before_convolving(site: Site) -> None:
     """Exact: negative padding is by definition a crop of the dilated input."""
+    _pad_before_convolving(site, is_every_axis=False)
+
+
+def dilate_before_convolving(site: Site) -> None:
+    _pad_before_convolving(site, is_every_axis=True)
+
+
+def _pad_before_convolving(site: Site, is_every_axis: bool) -> None:
     image = site.operands[0]
     layout = stablehlo.ConvDimensionNumbers(site.op.attributes["dimension_numbers"])
     spatial = list(layout.input_spatial_dimensions)
@@ -68,7 +76,7 @@ def crop_before_convolving(site: Site) -> None:
     crop = np.zeros((len(image.shape), 3), int)
     dilation = integers(site.op, "lhs_dilation", [1] * len(spatial))
     for axis, dimension in enumerate(spatial):
-        if padding[axis].min() < 0:
+        if is_every_axis or padding[axis].min() < 0:
             # Both edges at once: a crop may reach past the input, into the other edge's padding.
             crop[dimension] = (*padding[axis], dilation[axis] - 1)
             padding[axis], dilation[axis] = 0, 1
