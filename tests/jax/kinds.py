@@ -424,6 +424,9 @@ add_scaled_slice_kinds()
 add_hunted_kinds()
 add_loop_kinds()
 add_convolution_kinds()
+kind("huge divisor that is itself a quotient",
+     lambda x: x / (jnp.full(2, 1e38) / jnp.arange(1.0, 3)[:1]),
+     np.float32([1e38, -2e38]), right=np.float32([1, -2]))  # fmt: skip
 kind(
     "size of an infinite complex constant",
     lambda: jnp.abs(np.array([complex(np.inf, np.nan), 3 + 4j], np.complex64)),
