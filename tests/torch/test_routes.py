@@ -285,8 +285,10 @@ def test_the_precompile_cache_never_mixes_guarded_and_unguarded_code(python, wri
         run()
         """,
     )
-    done = python(script, uuid.uuid4().hex, TORCH_CACHING_PRECOMPILE="1")
-    assert done.stdout.split() == ["10.0", "9.0", "9.0", "10.0"], done.stderr
+    tag = uuid.uuid4().hex
+    for _ in ("cold", "warm"):
+        done = python(script, tag, TORCH_CACHING_PRECOMPILE="1")
+        assert done.stdout.split() == ["10.0", "9.0", "9.0", "10.0"], done.stderr
 
 
 def test_the_body_of_a_flex_attention_is_cured_and_stays_fused():

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
+import itertools
 import operator
 import sys
 import types
@@ -184,6 +186,19 @@ def forget_compiled_code() -> None:
     if frames := sys.modules.get("torch._dynamo.convert_frame"):
         with frames.compile_lock:
             torch._dynamo.reset_code_caches()
+            if getattr(torch._dynamo.config, "caching_precompile", False):
+                _forget_loaded_code()
+
+
+def _forget_loaded_code() -> None:
+    """Dynamo keeps no list of the functions for which it has loaded code from a package."""
+    codes = [each.__code__ for each in gc.get_objects() if type(each) is types.FunctionType]
+    for code in codes:
+        torch._C._dynamo.eval_frame._reset_precompile_entries(code)
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    # It has left globals with another process's numbers, and a compile may draw one again.
+    names = torch._dynamo.bytecode_transformation
+    names._unique_id_counter = itertools.count(next(names._unique_id_counter) + 10**6)
 
 
 def is_restart(error: BaseException) -> bool:
