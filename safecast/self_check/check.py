@@ -137,7 +137,7 @@ class ProgramCheck:
         self._schedule = Schedule(stored[1] if stored else Progress())
         self._totals = Counter[str]() if is_part else self_check.results._totals
         self._refusal = ""
-        self._is_new, self._is_stopped, self._is_on_fast_path = True, False, False
+        self._is_stopped = self._is_on_fast_path = False
         self._unchecked_calls, self._last_check = 0, 0.0
 
     @property
@@ -184,7 +184,7 @@ class ProgramCheck:
         inputs do, so the first call in which such an input has come to life is checked too.
         """
         self.count_call()
-        earlier, self._is_new = self._earlier if self._is_new else None, False
+        earlier, self._earlier = self._earlier, None
         if earlier and earlier.verdict == "wrong":
             self._recall_fault()
         if self._refusal:

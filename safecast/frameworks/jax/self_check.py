@@ -70,10 +70,10 @@ class CheckedExecutable:
             self.executable = self._current.executable
             # JAX must hold something, which a program may save, or call after `uninstall`.
             self.is_hollow = not self._current.is_native and check.fault != "wrong result"
-            if not (self._current.is_native or self.is_hollow):
-                self.executable = self._executors.usual(module).executable
-            elif self.is_hollow:
+            if self.is_hollow:
                 self.executable = USUAL.compile(request, lowered, module_edits.hollow_out)
+            elif not self._current.is_native:
+                self.executable = self._executors.usual(module).executable
 
     def for_fast_path(self) -> Executable | None:
         """Asked after a call, of that call's epoch."""

@@ -43,7 +43,7 @@ class CallJudge(contextlib.ExitStack):
         results: list[jax.Array],
     ) -> None:
         super().__init__()
-        self._settings, self._executors, self._variant = settings, executors, current.variant
+        self._settings, self._executors = settings, executors
         self._current, self._backed = current, set[str]()
         self._snapshot, self._lowered = snapshot, executors.lowered
         self._rounding, self._results = executors.lowered.coarsest_float, results
@@ -118,9 +118,9 @@ class CallJudge(contextlib.ExitStack):
         return None
 
     def _by_masks(self) -> Verdict | None:
-        if not self._agree(self._lenient, self._plain) and self._agree(
-            self._outputs, self._lenient
-        ):
+        if self._lenient is self._plain or self._agree(self._lenient, self._plain):
+            return None
+        if self._agree(self._outputs, self._lenient):
             return Verdict("undecided", "it relies on NaN or inf times a false mask giving 0")
         return None
 
@@ -160,7 +160,7 @@ class CallJudge(contextlib.ExitStack):
             verdict = self._fault.verdict
             if not verdict.is_wrong:
                 raise Inconclusive("the judge finds no fault")
-            if is_shared and not self._sandbox.is_confirmed(self._variant, self._fault):
+            if is_shared and not self._sandbox.is_confirmed(self._current.variant, self._fault):
                 return Verdict("undecided", "the judge alone disputes it")
         except (Inconclusive, OutOfTime) as doubt:
             reason = str(doubt) or "the judge ran out of time"
@@ -188,7 +188,7 @@ class CallJudge(contextlib.ExitStack):
         lowered, inputs = self._lowered, self._snapshot.inputs
         seconds = _LEAST_DEADLINE + _SECONDS_FOR_AN_OP * len(lowered.ops)
         seconds += _SECONDS_FOR_AN_ELEMENT * lowered.elements
-        return self._sandbox.assess_within(seconds, self._variant, inputs, self._outputs)
+        return self._sandbox.assess_within(seconds, self._current.variant, inputs, self._outputs)
 
     def _agree(self, one: Arrays, other: Arrays) -> bool:
         return comparison.agree(one, other, self._rounding)

@@ -68,11 +68,11 @@ class Draws(private.DispatchMode):  # type: ignore[misc]
 @functools.cache
 def _with_generator(op: Operator) -> Operator | None:
     def others(overload: Operator) -> list[tuple[str, str]]:
-        arguments = private.schema(overload).arguments
-        return [(each.name, str(each.type)) for each in arguments if each.name != "generator"]
+        return [each for each in private.parameter_types(overload) if each[0] != "generator"]
 
     for overload in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
-        names = [each.name for each in private.schema(overload).arguments]
-        if "generator" in names and others(overload) == others(op):
+        if "generator" in dict(private.parameter_types(overload)) and others(overload) == others(
+            op
+        ):
             return overload
     return None
