@@ -25,7 +25,7 @@ def fired() -> int:
 
 def main() -> None:
     torch.set_num_threads(1)
-    safecast.install()
+    safecast.install(verify=False)
     event = microseconds(lambda: emit("fired", lambda: None, framework="jax", rule="a-b"), 20_000)
     print(f"one event: {event:.2f} us")
     long, huge = torch.rand(1 << 20), torch.full((16,), 89.0)

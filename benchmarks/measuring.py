@@ -47,7 +47,7 @@ def _time(call: Callable[[], Any], repeats: int) -> float:
 
 @contextlib.contextmanager
 def guarded(**settings: Any) -> Iterator[None]:
-    safecast.install(**settings)
+    safecast.install(verify=False, **settings)
     try:
         yield
     finally:

@@ -34,7 +34,7 @@ from safecast.guard.children import STARTUP_FOLDER
 from safecast.table.match import Matcher
 from safecast.table.vocabulary import DTYPES
 
-INSTALL = "import safecast; safecast.install(); "
+INSTALL = "import safecast; safecast.install(verify=False); "
 # The tanh makes the unguarded run load LLVM too: XLA folds the faulty part to a constant.
 WORK = "import jax; jax.jit(lambda x: (abs(x) >= 0, jax.lax.tanh(x)))(jax.numpy.ones(8)); "
 PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"

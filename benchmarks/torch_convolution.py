@@ -46,7 +46,7 @@ def main():
         pairs = []
         for _ in range(ROUNDS):
             unguarded = microseconds(call)
-            safecast.install(force=RULE)
+            safecast.install(force=RULE, verify=False)
             pairs.append((unguarded, microseconds(call) - unguarded))
             safecast.uninstall()
         base, added = map(statistics.median, zip(*pairs, strict=True))

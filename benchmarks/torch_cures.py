@@ -132,7 +132,7 @@ def main(words: list[str]) -> None:
         bare = caller(name, *program)
         if "solve" in name:  # unguarded, it is right only one matrix at a time or on one thread
             bare = functools.partial(lambda f, x: [f(each) for each in x], program[0], *program[1])
-        safecast.install()
+        safecast.install(verify=False)
         guarded = caller(name, *program)
         guarded()
         fired = ", ".join(status.id for status in safecast.status() if status.fired)
@@ -144,7 +144,7 @@ def main(words: list[str]) -> None:
             before = seconds(bare, repeats)
             with contextlib.ExitStack() as stack:
                 if is_eager:
-                    safecast.install()
+                    safecast.install(verify=False)
                     stack.callback(safecast.uninstall)
                     guarded()
                 rounds.append((seconds(guarded, repeats), before))

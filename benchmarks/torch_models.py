@@ -42,7 +42,7 @@ def serve(pipe: Any, model: Any, batch: Any, guarded: bool, tag: str) -> None:
     torch.compiler.config.cache_key_tag = tag
     warnings.simplefilter("error", safecast.SafecastWarning)
     if guarded:
-        safecast.install()
+        safecast.install(verify=False)
     compiled = torch.compile(model)
     while request := pipe.recv():
         step, wants_results = request

@@ -64,10 +64,10 @@ def install(
         exact: also cure the faults that stay within rounding.
         mode: on a known fault, cure it, only warn, or raise KnownFaultError.
         rules: rule files or folders, which override shipped rules by id.
-        verify: check a sample of each compiled program's calls against an independent run, and
-            heal it if the compiler is wrong. False stops that, and keeps what was healed.
-        check_budget: the share of the process's time for checks after each program's first
-            calls; 0.02 by default.
+        verify: by default, each program's first call and a sample of its later ones are checked
+            against an independent run, and healed if wrong. True checks more, whatever that costs.
+            False stops the checks, and keeps what was healed.
+        check_budget: the share of the process's time for the later checks; 0.02 by default.
         on_event: gets each `Event` of this process, in the thread where it happens.
 
     Raises:

@@ -22,7 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     description = "guard the tests against known compiler faults"
     parser.addoption("--safecast", action="store_true", help=description)
     parser.addini("safecast", description, type="bool", default=False)
-    description = "also check compiled programs against an independent run, and heal them"
+    description = "guard them, and make the self-check thorough"
     parser.addoption("--safecast-verify", action="store_true", help=description)
 
 

@@ -82,7 +82,8 @@ def install(*, on_demand: CheckResult | None = None, **given: Any) -> None:
         if _installed and _installed.checks is not None and on_demand is None:
             from safecast.self_check.budget import BUDGET
 
-            BUDGET.share, BUDGET.is_paused = settings.check_budget, not settings.verify
+            BUDGET.share, BUDGET.is_paused = settings.check_budget, settings.verify is False
+            BUDGET.is_thorough = bool(settings.verify)
         _listen()
         if settings.disable_all:
             return
@@ -108,7 +109,11 @@ def _checks(settings: Settings, previous: _Installation | None) -> CheckResult |
     if previous and previous.checks is not None:
         return previous.checks
     # Under `safecast verify`, a healed program would hide the fault that it is looking for.
-    if not settings.verify or children.RECORDING_VARIABLE in os.environ:
+    if (
+        settings.verify is False
+        or settings.disable_all
+        or children.RECORDING_VARIABLE in os.environ
+    ):
         return None
     from safecast.self_check.result import CheckResult
 

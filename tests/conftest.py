@@ -18,6 +18,7 @@ import safecast
 from safecast.adapter import adapters
 from safecast.guard.activation import current_evidence, decide, load_table
 from safecast.guard.settings import Settings
+from safecast.self_check.budget import BUDGET
 from safecast.table.measurements import is_measured
 from tools import lab as lab_module
 
@@ -57,8 +58,16 @@ def no_guard_left_behind(monkeypatch, checked_cache, tmp_path_factory):
             monkeypatch.delenv(name)
     cache = shutil.copytree(checked_cache, tmp_path_factory.mktemp("cache"), dirs_exist_ok=True)
     monkeypatch.setenv("SAFECAST_CACHE", str(cache))
+    monkeypatch.setenv("SAFECAST_VERIFY", "0")  # else it would heal what a rule fails to cure
     yield
     safecast.uninstall()
+
+
+@pytest.fixture
+def by_default(no_guard_left_behind, monkeypatch):
+    """The self-check is as a plain `install()` has it, with the budget of a new process."""
+    monkeypatch.delenv("SAFECAST_VERIFY")
+    BUDGET._start_anew()
 
 
 @pytest.fixture

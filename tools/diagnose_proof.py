@@ -29,7 +29,7 @@ def passes(check, folder, guarded):
         os.dup2(2, 1)
         if guarded:
             os.environ.update(SAFECAST_RULES=str(folder), SAFECAST_IGNORE_TABLE="1")
-            safecast.install()
+            safecast.install(verify=False)
         check(folder)
 
     process = multiprocessing.get_context("fork").Process(target=child)

@@ -141,7 +141,7 @@ def in_child(work: Callable[[], Outcome], guarded: bool) -> Outcome:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             warnings.simplefilter("error", safecast.SafecastWarning)
             if guarded:
-                safecast.install()
+                safecast.install(verify=False)
             try:
                 outcome = work()
             except Exception as error:

@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--verify",
         action="store_const",
         const=True,
-        help="also check compiled programs against an independent run, and heal them",
+        help="make the self-check thorough, whatever that costs",
     )
     _shared.add_program_arguments(parser)
 

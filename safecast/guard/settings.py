@@ -27,7 +27,8 @@ class Settings:
     mode: str = "fix"
     rules: tuple[str, ...] = ()
     ignore_table: bool = False
-    verify: bool = False
+    verify: bool | None = None
+    """None checks within the budget, and True thoroughly."""
     check_budget: float = _CHECK_BUDGET
     events: str = ""
     """The file to which they are added."""
@@ -45,6 +46,7 @@ class Settings:
                 others = cls()
             return replace(others, disable_all=True)
         events = environment.get("SAFECAST_EVENTS", "").strip()
+        has_verify = environment.get("SAFECAST_VERIFY", "").strip()
         return cls(events=events and _path(events)).with_arguments(
             disable=environment.get("SAFECAST_DISABLE"),
             force=environment.get("SAFECAST_FORCE"),
@@ -54,7 +56,7 @@ class Settings:
                 path.strip() for path in environment.get("SAFECAST_RULES", "").split(os.pathsep)
             ],
             ignore_table=truth("SAFECAST_IGNORE_TABLE"),
-            verify=truth("SAFECAST_VERIFY"),
+            verify=truth("SAFECAST_VERIFY") if has_verify else None,
             check_budget=environment.get("SAFECAST_CHECK_BUDGET", "").strip() or None,
         )
 
@@ -105,7 +107,7 @@ class Settings:
             "SAFECAST_MODE": "" if self.mode == "fix" else self.mode,
             "SAFECAST_RULES": os.pathsep.join(self.rules),
             "SAFECAST_IGNORE_TABLE": "1" if self.ignore_table else "",
-            "SAFECAST_VERIFY": "1" if self.verify else "",
+            "SAFECAST_VERIFY": "" if self.verify is None else str(int(self.verify)),
             "SAFECAST_CHECK_BUDGET": (
                 "" if self.check_budget == _CHECK_BUDGET else str(self.check_budget)
             ),

@@ -28,6 +28,7 @@ Kind = Literal[
 Aspect = Literal["value", "type", "presence", "aliasing", "differentiability"]
 Opinion = Literal["right", "same", "other", "none"]
 """What a further judge gets where the compiler is wrong."""
+_OUTPUTS_NAMED = 3
 OUTCOMES = ("right", "unchecked", "undecided", "wrong")
 """From best to worst. Every kind of fault is "wrong"."""
 
@@ -41,7 +42,7 @@ class Case(Generic[P]):
 
 class OutputKey(NamedTuple):
     kind: str
-    """"result", "input" (afterwards), "gradient" (by an input), or "base" (of a result)."""
+    """"result", "input" (afterwards), "gradient" (by an input); a result's "base" or "tangent"."""
     number: int
 
     def __str__(self) -> str:
@@ -71,6 +72,8 @@ class Verdict:
     detail: str = ""
     """For people. Code reads the other fields."""
     mismatches: tuple[Mismatch, ...] = ()
+    decided: float = 0
+    """Of an undecided one: the share of its outputs that are right all the same."""
 
     @property
     def is_wrong(self) -> bool:
@@ -94,6 +97,15 @@ class Verdict:
 
 
 RIGHT = Verdict("right")
+
+
+def undecided_in(outputs: Sequence[OutputKey], total: int, reason: str) -> Verdict:
+    """Names the outputs that are open. `reason` has {} for them."""
+    more = f" and {len(outputs) - _OUTPUTS_NAMED} more" if len(outputs) > _OUTPUTS_NAMED else ""
+    detail = reason.format(", ".join(map(str, outputs[:_OUTPUTS_NAMED])) + more)
+    if right := total - len(outputs):
+        detail += f"; {right} of its {total} outputs are right"
+    return Verdict("undecided", detail, decided=right / total)
 
 
 @dataclass(frozen=True)

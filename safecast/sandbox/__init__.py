@@ -30,7 +30,7 @@ _START = (
     "from safecast.sandbox import _serve; _serve(int(sys.argv[1]), sys.argv[2])"
 )
 # The self-check would heal the faults that are studied here, and they are no events of the user's.
-_BLANKED = ("SAFECAST_VERIFY", "SAFECAST_EVENTS", "SAFECAST_JOB")
+_SWITCHED_OFF = {"SAFECAST_VERIFY": "0", "SAFECAST_EVENTS": "", "SAFECAST_JOB": ""}
 _OUTPUT_KEPT = 2000
 _LEAST_MEMORY_CAP = 4 * 2**30
 
@@ -138,7 +138,7 @@ class Sandbox:
         with theirs:
             self._server = subprocess.Popen(
                 [sys.executable, "-c", _START, str(theirs.fileno()), self._preload, *sys.path],
-                env={**os.environ, **self._env, **dict.fromkeys(_BLANKED, "")},
+                env={**os.environ, **self._env, **_SWITCHED_OFF},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

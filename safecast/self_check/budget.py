@@ -1,4 +1,4 @@
-"""The share of the process's time that checks may take once a program's first sample is done."""
+"""The share of the process's time that checks may take, but for each program's first one."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import os
 import threading
 import time
 
-_ADVANCE_SECONDS = 1.0
+_LEAST_ADVANCE, _MOST_ADVANCE, _ADVANCE_SHARE = 0.3, 1.0, 0.1
 _PATIENCE_SECONDS = 5.0
+_LOOKING_SHARE, _LOOKING_SECONDS = 0.25, 0.1
+"""The part of the budget for looking at calls between checks, and how much of it can be saved."""
 
 
 class Budget:
@@ -15,6 +17,8 @@ class Budget:
         self.share = 0.0
         self.is_paused = False
         """Nothing is checked, though programs stay healed."""
+        self.is_thorough = False
+        """Each program's first sample is free, and may take much time and memory."""
         self._start_anew()
         os.register_at_fork(after_in_child=self._start_anew)
 
@@ -29,25 +33,43 @@ class Budget:
 
     def affords(self, seconds: float) -> bool:
         """With an advance, since a process that has just begun has earned nothing."""
-        return self.share > 0 and seconds <= self.credit + _ADVANCE_SECONDS
+        advance = _LEAST_ADVANCE + _ADVANCE_SHARE * (time.monotonic() - self._start)
+        return self.share > 0 and seconds <= self.credit + min(advance, _MOST_ADVANCE)
 
     def spend(self, seconds: float) -> None:
         with self._lock:
             self._spent += seconds
 
-    def is_turn_of(self, program: object) -> bool:
-        """Programs queue, or the first one of each step would take all. One that has stopped
-        asking loses its place."""
+    def is_turn_of(self, program: object, seconds: float = 0) -> bool:
+        """Programs queue, or the first one of each step would take all. The first waits until its
+        `seconds` are earned. One that has stopped asking loses its place."""
         with self._lock:
             now = self._queue[id(program)] = time.monotonic()
             while now - self._queue[first := next(iter(self._queue))] > _PATIENCE_SECONDS:
                 del self._queue[first]
-            if is_turn := first == id(program) and self.has_room:
+            if is_turn := first == id(program) and self.has_room and self.credit > seconds:
                 del self._queue[first]
             return is_turn
 
+    def pay_for_look(self, seconds: float) -> bool:
+        """For a look at a call that is not checked. False once there is no more for that."""
+        self._for_looks -= seconds
+        return self._for_looks > 0 or self.seconds_for_looks() > _LOOKING_SECONDS / 100
+
+    def seconds_for_looks(self) -> float:
+        now = time.monotonic()
+        earned = min(self.looking_share * (now - self._filled), _LOOKING_SECONDS - self._for_looks)
+        self._for_looks, self._filled = self._for_looks + earned, now
+        self.spend(earned)
+        return self._for_looks
+
+    @property
+    def looking_share(self) -> float:
+        return 0 if self.is_paused else _LOOKING_SHARE * self.share
+
     def _start_anew(self) -> None:
-        self._start, self._spent, self._lock = time.monotonic(), 0.0, threading.Lock()
+        self._start, self._spent, self._lock = time.monotonic(), 0.0, threading.RLock()
+        self._for_looks, self._filled = _LOOKING_SECONDS, self._start
         self._queue: dict[int, float] = {}
 
 

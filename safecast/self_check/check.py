@@ -28,9 +28,10 @@ from safecast.guard.activation import cache_of
 from safecast.guard.settings import Settings
 from safecast.guard.user_line import as_shown, best_line
 from safecast.judge import OUTCOMES, Verdict
+from safecast.self_check import limits
 from safecast.self_check.budget import BUDGET
 from safecast.self_check.cache import CachedVerdict, VerdictCache
-from safecast.self_check.result import CheckedProgram, CheckResult, clock
+from safecast.self_check.result import CheckedProgram, CheckResult, Layer, clock
 from safecast.self_check.schedule import Progress, Schedule
 from safecast.table.load import SHIPPED
 from safecast.table.measurements import digest
@@ -39,7 +40,13 @@ _MOST_CRASHES, _SECONDS_AFTER_CRASHES = 5, 3600
 """After so many deaths in a row in checks that a child survives, as of a limit on memory."""
 _NOTABLE_SLOWDOWN, _TIMING_SECONDS = 2, 0.3
 _NO_JUDGE_CAN_TELL = Verdict("undecided", "no judge can tell")
-_counting = threading.Lock()
+_UNREPEATABLE = "it does not repeat, so the cause is a race, unset memory or faulty hardware"
+_ACCUSATIONS = {
+    "compiler": "the compiler gets {} wrong",
+    "tracing": "the compiler's tracing gets {} wrong",
+    "kernel": "the kernel of {} is wrong",
+}
+_counting = threading.RLock()
 
 Judge = Callable[[], "Verdict | None"]
 """Gives None to leave the call to the next, dearer judge."""
@@ -91,21 +98,32 @@ class SelfCheck:
     def heals(self) -> bool:
         return self.is_on_demand or self.settings.mode == "fix"
 
-    def program(
-        self, fingerprint: str, name: str, line: str | None, size: int, is_part: bool = False
-    ) -> ProgramCheck:
-        """`fingerprint` is a hash of the program and its options, the same in every process. The
-        calls of a part, such as a backward pass, are not counted."""
-        program = CheckedProgram(name, best_line(line) or "unknown line", max(size, 1))
-        cache = None if self.is_on_demand else VerdictCache(digest([self._setup, fingerprint]))
-        return ProgramCheck(self, program, cache, is_part)
+    @property
+    def is_thorough(self) -> bool:
+        return self.is_on_demand or BUDGET.is_thorough
 
-    def count_unchecked(self, name: str, reason: str) -> None:
+    def program(
+        self,
+        fingerprint: str | None,
+        name: str,
+        line: str | None,
+        size: int,
+        is_part: bool = False,
+        layer: Layer = "compiler",
+    ) -> ProgramCheck:
+        """`fingerprint` is a hash of the program and its options, the same in every process.
+        Without one, nothing is remembered. The calls of a part, such as a backward pass, are not
+        counted."""
+        program = CheckedProgram(name, best_line(line) or "unknown line", max(size, 1), layer=layer)
+        is_kept = fingerprint is not None and not self.is_on_demand
+        cache = VerdictCache(digest([self._setup, fingerprint])) if is_kept else None
+        return ProgramCheck(self, program, cache, is_part or layer != "compiler")
+
+    def count_unchecked(self, name: str, reason: str, layer: Layer = "compiler") -> None:
         """For a program or call that the adapter cannot follow."""
         if (name, reason) not in self._counted:
             self._counted.add((name, reason))
-            program = CheckedProgram(name, best_line(None) or "unknown line", 1)
-            ProgramCheck(self, program, None).report_unchecked(reason)
+            self.program(None, name, None, 1, layer=layer).report_unchecked(reason)
 
     @functools.cached_property
     def _setup(self) -> str:
@@ -136,9 +154,12 @@ class ProgramCheck:
         self._state = self._earlier if self._earlier and is_wrong else CachedVerdict()
         self._schedule = Schedule(stored[1] if stored else Progress())
         self._totals = Counter[str]() if is_part else self_check.results._totals
-        self._refusal = ""
+        self._refusal, self._is_repeatable = "", True
         self._is_stopped = self._is_on_fast_path = False
         self._unchecked_calls, self._last_check = 0, 0.0
+        self._born, self._looking_seconds, self._setup_seconds = time.monotonic(), 0.0, 0.0
+        self.is_watched = BUDGET.looking_share > 0 and not self_check.is_on_demand
+        """Calls that are not checked are worth a look for NaN and inf, for `look` to pay."""
 
     @property
     def variant(self) -> str:
@@ -165,6 +186,34 @@ class ProgramCheck:
         """Before this `time.monotonic()`, `count_call` may take the place of `is_due`."""
         return math.inf if self.is_over else 0 if self._refusal else self._schedule.wake
 
+    @property
+    def is_first_call_due(self) -> bool:
+        return self._self_check.is_on_demand or self._schedule.is_first_call_due
+
+    def pay_for_look(self, seconds: float) -> None:
+        """When the budget runs dry, only those stay watched whose calls are long or rare."""
+        self._looking_seconds += seconds
+        if not BUDGET.pay_for_look(seconds):
+            own_share = self._looking_seconds / (time.monotonic() - self._born)
+            self.is_watched = own_share < BUDGET.looking_share / 2
+        self.is_watched &= not (self._is_stopped or BUDGET.is_paused)
+
+    def urge(self) -> None:
+        """Makes the next call due, as after an output that is not finite for the first time."""
+        self._schedule.urge()
+
+    def expect_seconds(self, seconds: float) -> None:
+        """The next check waits until the budget has earned so much."""
+        self._schedule.seconds = seconds
+
+    def count_setup(self, seconds: float) -> None:
+        """For the part of this check that later ones need not repeat."""
+        self._setup_seconds += seconds
+
+    def refuse_if_wrong(self) -> None:
+        if self._refusal:
+            raise KnownFaultError(self._refusal)
+
     def count_call(self) -> None:
         self._totals["calls"] += 1
         self._unchecked_calls += 1
@@ -187,12 +236,13 @@ class ProgramCheck:
         earlier, self._earlier = self._earlier, None
         if earlier and earlier.verdict == "wrong":
             self._recall_fault()
-        if self._refusal:
-            raise KnownFaultError(self._refusal)
+        self.refuse_if_wrong()
         if self._is_stopped or self._self_check.is_on_demand:
             return not self._is_stopped
         is_due = self._schedule.is_due(input_count, is_constant)
-        if earlier and not is_due and not self.program.verdict:
+        if earlier and not (is_due or self.program.verdict) and earlier.verdict != "right":
+            self._note(earlier.verdict, "in an earlier run")
+        elif earlier and not (is_due or self.program.verdict):
             with _counting:
                 self._self_check.results._set(self.program, "remembered")
             self._emit("checked", verdict="remembered")
@@ -202,9 +252,11 @@ class ProgramCheck:
     def charged(self) -> Iterator[None]:
         """Around work for a check that is due. `judge` accounts for its own."""
         start = time.monotonic()
+        limits.note_peak(is_from_check=False)
         try:
             yield
         finally:
+            limits.note_peak(is_from_check=True)
             if self._schedule.is_charged:
                 BUDGET.spend(time.monotonic() - start)
 
@@ -214,11 +266,13 @@ class ProgramCheck:
         variants: Variants,
         blamed: ProgramCheck | None = None,
         is_fatal: Callable[[], object] = lambda: False,
+        repeats: Callable[[], bool] = lambda: True,
     ) -> Verdict | None:
         """Checks a call that is due. None if that was not possible.
 
         `blamed` is the program to heal, if this one is only a part of it, as a backward pass is.
         `is_fatal` tries the check in a child, which tells its own crash from a kill.
+        `repeats` runs the accused again, and is false if it then gives other results.
         """
         verdict, start, schedule = None, time.monotonic(), self._schedule
         with self.or_unchecked():
@@ -231,15 +285,21 @@ class ProgramCheck:
         with self.crash_marker("check"), self.charged():
             with self.or_unchecked():
                 verdict = next(filter(None, (judge() for judge in judges)), _NO_JUDGE_CAN_TELL)
+            seconds, setup, self._setup_seconds = time.monotonic() - start, self._setup_seconds, 0
+            schedule.seconds = max(seconds - setup, 0)
             if verdict is None:
                 return None
             gap = self._count_check(verdict)
             if verdict.is_wrong:
                 schedule.begin_trials()
+                with contextlib.suppress(Exception):
+                    if verdict.mismatches and not repeats():
+                        verdict = replace(verdict, detail=f"{verdict.detail}; {_UNREPEATABLE}")
+                        (blamed or self)._is_repeatable = False
                 (blamed or self).heal(verdict, variants, gap)
                 return verdict
             if schedule.calls == 1:
-                schedule.progress = replace(schedule.progress, seconds=time.monotonic() - start)
+                schedule.progress = replace(schedule.progress, seconds=seconds)
             self.report(verdict)
         return verdict
 
@@ -267,7 +327,8 @@ class ProgramCheck:
         numbers = [mismatch for mismatch in verdict.mismatches if mismatch.aspect == "value"]
         error = max((mismatch.error for mismatch in numbers), default=None)
         count = sum(mismatch.wrong_elements for mismatch in numbers) or None
-        self._emit("wrong", verdict=verdict.kind, error=error, wrong_elements=count)
+        kind = verdict.kind if self._is_repeatable else "does not repeat"
+        self._emit("wrong", verdict=kind, error=error, wrong_elements=count)
         self._act(not is_new, remark)
 
     @contextlib.contextmanager
@@ -285,6 +346,9 @@ class ProgramCheck:
             self.report(Verdict("unchecked", detail))
 
     def report(self, verdict: Verdict) -> None:
+        if verdict.outcome != "right":
+            is_first = self.program.verdict in ("", "right", "remembered")
+            self.program.decided = min(verdict.decided, 1 if is_first else self.program.decided)
         self._note(verdict.outcome, verdict.detail)
         self._emit("checked", verdict=verdict.outcome)
         if self._cache:
@@ -292,7 +356,7 @@ class ProgramCheck:
 
     def report_unchecked(self, reason: str) -> None:
         """The program cannot be checked, now or later."""
-        self._is_stopped = True
+        self._is_stopped, self.program.decided = True, 0
         self._note("unchecked", reason)
         self._emit("checked", verdict="unchecked")
 
@@ -338,8 +402,9 @@ class ProgramCheck:
         self._is_stopped = not self.variant and not self._self_check.is_on_demand
         if self.variant:
             self._emit("healed", variant=self.variant)
+            way = "compiled" if program.layer == "compiler" else "run"
             outcome = (
-                f"safecast has compiled it another way ('{self.variant}'), so this call and later "
+                f"safecast has {way} it another way ('{self.variant}'), so this call and later "
                 "ones are right."
             )
         elif settings.mode == "fix":
@@ -348,8 +413,9 @@ class ProgramCheck:
             outcome = f"SAFECAST_MODE={settings.mode} leaves it so."
         if self._self_check.is_on_demand or (is_quiet and self.variant and not remark):
             return
+        accusation = _ACCUSATIONS[program.layer] if self._is_repeatable else "{} went wrong"
         message = (
-            f"{as_shown(program.line)}: the compiler gets {program.name} wrong: {program.detail}. "
+            f"{as_shown(program.line)}: {accusation.format(program.name)}: {program.detail}. "
             f"{outcome}{remark} For a rule and a report, run: {_diagnose_command(settings)}"
         )
         if settings.mode != "warn" and not self.variant:

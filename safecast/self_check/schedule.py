@@ -38,13 +38,22 @@ class Schedule:
         """Until this `time.monotonic()`, no call is due."""
         self.is_charged = False
         """The latest check is the budget's to pay."""
+        self.seconds = progress.seconds
+        """What the next check is likely to take."""
+        self._is_urged = False
 
     @property
     def is_resting(self) -> bool:
         progress = self.progress
         is_known = progress.calls >= _LAST_CALL and not progress.blank
         is_sampled = self.calls >= _LAST_CALL or self._checks >= _MOST_CHECKS or is_known
-        return self.calls > 0 and (BUDGET.is_paused or (is_sampled and not progress.trials))
+        is_done = is_sampled and not (progress.trials or self._is_urged)
+        return self.calls > 0 and (BUDGET.is_paused or is_done)
+
+    @property
+    def is_first_call_due(self) -> bool:
+        is_new = not self.progress.calls or self.progress.trials > 0
+        return not BUDGET.is_paused and (is_new or BUDGET.affords(self.seconds))
 
     def is_due(self, input_count: int, is_constant: Callable[[int], bool]) -> bool:
         now, self.is_charged = time.monotonic(), self.is_resting
@@ -52,17 +61,27 @@ class Schedule:
         if BUDGET.is_paused:
             is_due = False
         elif self.is_charged:
-            is_due = now >= self.wake and BUDGET.is_turn_of(self)
+            is_due = now >= self.wake and BUDGET.is_turn_of(self, self.seconds)
         elif is_due := self.progress.trials > 0:
             self.progress = replace(self.progress, trials=self.progress.trials - 1)
-        elif not (is_due := self._is_sampled(input_count, is_constant)) and self.calls == 1:
-            is_due = self.is_charged = BUDGET.affords(self.progress.seconds)
+        elif is_due := self._is_urged:
+            self._is_urged = False
+        else:
+            is_free = BUDGET.is_thorough or not self.progress.calls
+            may_pay = BUDGET.affords(self.seconds)
+            is_due = (is_free or may_pay) and self._is_sampled(input_count, is_constant)
+            self.is_charged = not (is_due and is_free)
+            is_due |= self.calls == 1 and may_pay
         if self.is_resting and now >= self.wake:
             self.wake = now + REST_SECONDS
         return is_due
 
     def begin_trials(self) -> None:
         self.progress, self.wake = replace(self.progress, trials=_TRIALS), 0
+
+    def urge(self) -> None:
+        """The next call is due, whatever the budget."""
+        self._is_urged, self.wake = True, 0
 
     def _is_sampled(self, input_count: int, is_constant: Callable[[int], bool]) -> bool:
         done = self.progress

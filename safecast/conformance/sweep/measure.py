@@ -43,7 +43,7 @@ def _load(framework: str, guard: str) -> Sweep:
     assert isinstance(adapter, Sweeps)
     sweep = adapter.sweep()
     if guard != "off":
-        safecast.install(exact=guard == "exact")
+        safecast.install(exact=guard == "exact", verify=False)
     return sweep
 
 

@@ -21,15 +21,21 @@ from safecast.frameworks.jax.run.call_judge import CallJudge
 from safecast.frameworks.jax.run.callbacks import is_in_callback
 from safecast.frameworks.jax.run.comparison import is_constant
 from safecast.frameworks.jax.run.executors import Executor, Executors, Snapshot, on_host
-from safecast.frameworks.jax.run.fast_path import FAST_PATH
+from safecast.frameworks.jax.run.fast_path import FAST_PATH, seconds_in_python
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.lowered import Lowered
+from safecast.frameworks.jax.run.non_finite import Lookout
 from safecast.frameworks.jax.run.sandboxed_judge import SandboxedJudge
 from safecast.frameworks.jax.run.variants import BY_NAME, INTERPRETED, USUAL
 from safecast.judge import Verdict
 from safecast.sandbox.session import OutOfTime
-from safecast.self_check.check import SelfCheck, Uncheckable, Variants
+from safecast.self_check import limits
+from safecast.self_check.budget import BUDGET
+from safecast.self_check.check import Judge, SelfCheck, Uncheckable, Variants
+from safecast.self_check.limits import Limits
 
+_PLAIN_MULTIPLE = 2
+"""What a plain run takes, in calls."""
 _SLOW_CALLS, _MOST_RENEWALS = 8, 3
 """So many calls through Python in one even epoch show that C++ is not going to ask again."""
 
@@ -59,13 +65,17 @@ class CheckedExecutable:
         check = self._check = self_check.program(
             lowered.fingerprint(), lowered.name, lowered.line, len(lowered.ops)
         )
-        self._executors = Executors(request, lowered)
-        self._epoch, self._slow_calls, self._renewals = -1, 0, 0
+        self._executors = Executors(request, lowered, self_check.is_thorough)
+        self._lookout = Lookout()
+        self._epoch, self._slow_calls, self._renewals, self._checks = -1, 0, 0, 0
         self._is_on_fast_path = False
         self._may_kill = bool(check.crashes_in("call"))
-        if not check.variant and check.crashes_in("compile"):
+        has_crashed = check.crashes_in("compile")
+        if has_crashed and not check.variant:
             self._heal_if_fatal(None)
         with check.crash_marker("compile"):
+            if not (has_crashed or self._may_kill) and check.is_first_call_due:
+                self._start_reference()
             self._compile(module)
             self.executable = self._current.executable
             # JAX must hold something, which a program may save, or call after `uninstall`.
@@ -78,7 +88,8 @@ class CheckedExecutable:
     def for_fast_path(self) -> Executable | None:
         """Asked after a call, of that call's epoch."""
         check = self._check
-        if not (check.is_resting and self._current.is_native) or self._is_in_window:
+        is_resting = check.is_over or (check.is_resting and not check.is_watched)
+        if not (is_resting and self._current.is_native) or self._is_in_window:
             return None
         self._is_on_fast_path = True
         check.enter_fast_path()
@@ -95,6 +106,22 @@ class CheckedExecutable:
             self._epoch, self._slow_calls = FAST_PATH.epoch, 0
         if self._is_in_window and self._is_on_fast_path:
             FAST_PATH.pay_for(call)
+        if not check.is_watched or check.is_over:
+            return self._call(call)
+        if self._lookout.sees_in_last():
+            check.urge()
+        checks, results = self._checks, self._call(call)
+        start = time.perf_counter()
+        is_alarming = self._lookout.sees_in(results) and checks == self._checks
+        check.pay_for_look(time.perf_counter() - start + seconds_in_python(call))
+        if is_alarming and not check.is_over:
+            check.urge()
+            if not (any(self._executors.lowered.donated) or self._executors.request.callbacks):
+                return results if call.has_refs else self._call(call)
+        return results
+
+    def _call(self, call: private.Invocation) -> list[jax.Array]:
+        check = self._check
         if time.monotonic() < check.wake:
             check.count_call()
             return self._current.call(call)
@@ -124,6 +151,15 @@ class CheckedExecutable:
     @property
     def _is_in_window(self) -> bool:
         return self._epoch % 2 == 1 and not self._check.is_over
+
+    def _start_reference(self) -> None:
+        executors = self._executors
+        with contextlib.suppress(Exception):  # the check meets it again, and reports it
+            if not (
+                executors.is_small or executors.why_unchecked or self._check.crashes_in("check")
+            ):
+                Limits(executors.is_thorough).need_bytes(executors.bytes_for_check)
+                executors.start_reference()
 
     def _use(self, variant: str) -> None:
         self._current: Executor = self._executors.get(BY_NAME[variant])
@@ -184,6 +220,8 @@ class CheckedExecutable:
                     raise Uncheckable(reason)
                 jax.block_until_ready(inputs())  # earlier work, which the budget need not pay for
                 with self._check.charged():
+                    self._executors.is_thorough = self._self_check.is_thorough
+                    Limits(self._self_check.is_thorough).need_bytes(self._executors.bytes_for_check)
                     return Snapshot(call, inputs(), lowered)
         return None
 
@@ -192,11 +230,20 @@ class CheckedExecutable:
         if self._may_kill and self._current.variant is USUAL:
             self._may_kill = False
             self._heal_if_fatal(snapshot.inputs)
+        self._checks, start = self._checks + 1, time.monotonic()
         with check.crash_marker("call"), executors.callbacks.recording():
             results = self._current.call(snapshot.call)
             has_failed = not _wait(results)
+        seconds = time.monotonic() - start
+        self._lookout.call_seconds = min(seconds, self._lookout.call_seconds)
         if has_failed:  # the program meets the error when it uses a result
             check.report(Verdict("unchecked", "the call failed"))
+            return results
+        needed = _PLAIN_MULTIPLE * seconds
+        if not executors.is_thorough and needed > max(limits.SECONDS, BUDGET.credit):
+            executors.callbacks.forget()
+            check.report(Verdict("unchecked", f"a check would take about {needed:.0f} s"))
+            check.expect_seconds(needed)
             return results
         before = self._current
         with (
@@ -206,7 +253,8 @@ class CheckedExecutable:
             CallJudge(self._self_check.settings, executors, before, snapshot, results) as judge,
         ):
             cures = Variants(judge.candidates(), judge.is_right_as, self._use, judge.run_as)
-            check.judge(judge.judges, cures, is_fatal=judge.is_fatal)
+            judges = [functools.partial(self._counting_setup, each) for each in judge.judges]
+            check.judge(judges, cures, is_fatal=judge.is_fatal, repeats=judge.repeats)
         if self._current is before:
             return results
         if (healed := judge.results[self._current.variant.name]) is None:
@@ -215,6 +263,12 @@ class CheckedExecutable:
                 "given wrong values to a callback with effects."
             )
         return healed
+
+    def _counting_setup(self, judge: Judge) -> Verdict | None:
+        verdict, executors = judge(), self._executors
+        self._check.count_setup(executors.setup_seconds)
+        executors.setup_seconds = 0
+        return verdict
 
 
 def _wait(results: list[Any]) -> bool:

@@ -1,4 +1,6 @@
-"""All contact with torch's private API. Importing this loads neither Dynamo nor Inductor."""
+"""Contact with torch's private API, but for `private_frames`.
+
+Importing this loads neither Dynamo nor Inductor."""
 
 from __future__ import annotations
 
@@ -10,6 +12,7 @@ import inspect
 import itertools
 import operator
 import sys
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -144,6 +147,11 @@ def has_kernel(op: Operator, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
+def has_own_kernel(op: Operator) -> bool:
+    """False if autograd sees the op's parts, which a kernel for the CPU would hide from it."""
+    return not has_kernel(op, "CompositeImplicitAutograd")
+
+
 CPU_KEY = "CPU" if hasattr(torch.library, "get_kernel") else "BackendSelect"
 """Before 2.9, a kernel that is replaced cannot be called. This key comes just before it."""
 
@@ -164,17 +172,14 @@ def is_for_dense_cpu(keys: Any) -> bool:
 
 
 def register_kernel(op: Operator, key: str, kernel: Function) -> Callable[[], None]:
-    library = torch.library.Library(op.namespace, "IMPL")
-    frames = torch._C._dynamo.eval_frame
-    # Else torch.compile would compile the kernel, when code that it skips calls the op.
-    if hasattr(frames, "set_code_exec_strategy"):  # since 2.7
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    """Not by `torch.library.Library`, which would then refuse a kernel of the program's own."""
+    library = torch._C._dispatch_library("IMPL", op.namespace, "", __file__, 0)
+    never_compile(kernel)  # else torch.compile would, when code that it skips calls the op
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl(op, kernel, key, with_keyset=True)
-    destroy: Callable[[], None] = library._destroy
-    return destroy
+        library.impl(op.name(), key, kernel, True)
+    reset: Callable[[], None] = library.reset
+    return reset
 
 
 def _inductor(name: str) -> Any:
@@ -210,6 +215,10 @@ def is_restart(error: BaseException) -> bool:
 def is_called_by_dynamo() -> bool:
     has_id = torch._guards.CompileContext.current_compile_id() is not None
     return has_id and not is_ahead_of_time()
+
+
+def compile_attempt() -> object:
+    return torch._guards.CompileContext.current_trace_id()
 
 
 def is_called_as_by_dynamo(module: Any) -> bool:
@@ -459,6 +468,11 @@ def has_fake(values: Any) -> bool:
     return any(isinstance(value, torch._subclasses.FakeTensor) for value in values)
 
 
+def is_under_mode_or_transform() -> bool:
+    has_modes = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    return bool(has_modes or is_in_dual_level() or torch.jit.is_tracing())
+
+
 def is_traced(tensors: Any) -> bool:
     return any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors)
 
@@ -598,6 +612,12 @@ def is_compiled_backward(node: Any) -> bool:
     return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
 
 
+def has_own_history(gradient: Any) -> bool:
+    """False if it has none, or only the node that refuses a second derivative."""
+    node = getattr(gradient, "grad_fn", None)
+    return node is not None and "CompiledFunction" not in node.name()
+
+
 def wrap_backward(node: Any, wrapper: Function) -> None:
     """Makes one node of an autograd graph call `wrapper(run_original, cotangents)`."""
     import weakref
@@ -625,16 +645,58 @@ def without_modes() -> Any:
     return importlib.import_module("torch.utils._python_dispatch")._disable_current_modes()
 
 
+_thread = threading.local()
+
+
 @contextlib.contextmanager
 def unprofiled() -> Iterator[None]:
-    """No profiler counts this thread's ops within. Not to be nested."""
-    if is_profiled := torch.autograd._profiler_enabled():
+    """No profiler counts this thread's ops within."""
+    if is_profiled := torch.autograd._profiler_enabled() and not hasattr(_thread, "is_unprofiled"):
         torch.autograd._enable_record_function(False)
+        _thread.is_unprofiled = True
     try:
         yield
     finally:
         if is_profiled:
             torch.autograd._enable_record_function(True)
+            del _thread.is_unprofiled
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Ops within go straight to their kernels, past autograd, modes, autocast and profilers."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch._C._DisableFuncTorch(),
+        torch._C._AutoDispatchBelowAutograd(),
+        torch.no_grad(),
+        unprofiled(),
+    ):
+        yield
+
+
+def has_memory(tensor: Any) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return bool(is_plain and torch._C._has_storage(tensor) and not tensor._is_zerotensor())
+
+
+def differentiates_within(module: Any) -> bool:
+    return any(
+        "functorch" in str(getattr(x.target, "__module__", ""))
+        or "grad" in str(x.target).rpartition(".")[2]
+        for x in module.graph.nodes
+        if x.op == "call_function"
+    )
+
+
+def never_compile(function: Function) -> None:
+    """Neither it, nor what it calls."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # since 2.7
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def mark_static(tensor: Any, axis: int) -> None:

@@ -1,4 +1,4 @@
-"""Shows an observer, the self-check or the recorder, each graph that Dynamo hands to Inductor."""
+"""Shows an observer each graph that Dynamo hands to Inductor, and each frame that it traces."""
 
 from __future__ import annotations
 
@@ -10,14 +10,18 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
 
+from safecast._errors import error_summary
 from safecast._events import fail_open
 from safecast.adapter import Detach
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import private, private_frames
+from safecast.frameworks.torch.ir.fx_view import copy_of
 from safecast.frameworks.torch.private import Function
+from safecast.frameworks.torch.private_frames import Trace
 
 _IS_HIDDEN = ContextVar("safecast.torch.tap", default=False)
 
@@ -56,6 +60,73 @@ def attach(
         private.forget_compiled_code()
     private.after_import(private.COMPILE, wrap)
     return detach
+
+
+def attach_to_frames(observe: Callable[[Trace], CodeType | None]) -> Detach:
+    """`observe` may give other code to run in the place of Dynamo's."""
+    undo: list[Detach] | None = []
+    thread = threading.local()
+
+    def trace() -> Trace:
+        """A compile that is restarted or given up leaves its notes behind."""
+        if getattr(thread, "compile", None) != (current := private.compile_attempt()):
+            thread.compile, thread.trace = current, Trace()
+        found: Trace = thread.trace
+        return found
+
+    def call_backend(original: Function, output: Any, module: Any, *rest: Any, **more: Any) -> Any:
+        with _noting(trace()):
+            trace().graphs.append(copy_of(module))
+        noted = thread.compile, thread.trace
+        try:
+            return original(output, module, *rest, **more)
+        finally:
+            thread.compile, thread.trace = noted  # a backend may compile frames of its own
+
+    def replay_effects(original: Function, effects: Any, code: Any, *rest: Any, **more: Any) -> Any:
+        with _noting(trace()):
+            trace().note_effects(effects, code.tx.output)
+        return original(effects, code, *rest, **more)
+
+    def fold_call(original: Function, *arguments: Any, **options: Any) -> Any:
+        trace().obstacle = "it assumes that a call's result is constant"
+        return original(*arguments, **options)
+
+    def hook(original: CodeType, transformed: CodeType) -> CodeType | None:
+        found, thread.compile, thread.trace = getattr(thread, "trace", None), None, None
+        if found and found.graphs and not (found.is_for_torch or _IS_HIDDEN.get()):
+            found.original, found.transformed = original, transformed
+            with fail_open("this frame of torch.compile with the self-check"):
+                return observe(found)
+        return None
+
+    def wrap() -> None:
+        with fail_open("Dynamo's tracing with the self-check"):
+            if undo is not None:
+                undo.append(private_frames.add_bytecode_hook(hook))
+                undo.append(private.wrap(private_frames.CALL_BACKEND, call_backend))
+                undo.append(private.wrap(private_frames.REPLAY_EFFECTS, replay_effects))
+                undo.append(private.wrap(private_frames.FOLD_CALL, fold_call))
+
+    def detach() -> None:
+        nonlocal undo
+        steps, undo = undo, None
+        for step in steps or ():
+            step()
+        if steps:
+            private.forget_compiled_code()
+
+    private.forget_compiled_code()
+    private.after_import(private_frames.CONVERT, wrap)
+    return detach
+
+
+@contextlib.contextmanager
+def _noting(trace: Trace) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        trace.obstacle = f"reading its trace raised {error_summary(error)}"
 
 
 @contextlib.contextmanager

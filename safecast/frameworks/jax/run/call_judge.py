@@ -18,16 +18,15 @@ from safecast.frameworks.jax.run.comparison import Arrays
 from safecast.frameworks.jax.run.executors import Executor, Executors, Snapshot
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.sandboxed_judge import SandboxedJudge
-from safecast.frameworks.jax.run.variants import BY_NAME, INTERPRETED, references
+from safecast.frameworks.jax.run.variants import BY_NAME, INTERPRETED
 from safecast.guard.settings import Settings
-from safecast.judge import RIGHT, Assessment, Verdict
+from safecast.judge import RIGHT, Assessment, OutputKey, Verdict, undecided_in
 from safecast.sandbox.session import OutOfTime
+from safecast.self_check import limits
 from safecast.self_check.budget import BUDGET
 from safecast.self_check.check import SPOILED, ZERO_SIGN
+from safecast.self_check.limits import Limits
 
-# Up to these, the judge costs no more than a second compile, and it sees faults that all compiles
-# share.
-_FEW_OPS, _FEW_ELEMENTS = 150, 2**18
 _SANDBOX_SECONDS = 2.5
 """Once a program has spent this there without a conviction, only the budget lets it in again."""
 _LEAST_DEADLINE, _SECONDS_FOR_AN_OP, _SECONDS_FOR_AN_ELEMENT = 20.0, 0.02, 2e-7
@@ -46,8 +45,10 @@ class CallJudge(contextlib.ExitStack):
         self._settings, self._executors = settings, executors
         self._current, self._backed = current, set[str]()
         self._snapshot, self._lowered = snapshot, executors.lowered
-        self._rounding, self._results = executors.lowered.coarsest_float, results
-        self._nudged_runs: list[list[Array]] = []
+        self._results = results
+        self._nudged_runs: dict[float, list[Array]] = {}
+        self._open: list[int] = []
+        """The results that the plain run has not borne out."""
         self._is_suspect = False
         self.judges = (
             self._by_numpy, self._by_plain_run, self._by_masks, self._by_harm, self._in_sandbox,
@@ -63,7 +64,7 @@ class CallJudge(contextlib.ExitStack):
         for name in (variant.name for variant in self._executors.cures):
             with contextlib.suppress(Exception):
                 if not self._agree(outputs := self._try(name), self._outputs):
-                    if self._agree(outputs, self._plain) or self._by_noise(outputs):
+                    if self._by_noise(outputs):
                         self._backed.add(name)
                         yield name
                     else:
@@ -84,7 +85,7 @@ class CallJudge(contextlib.ExitStack):
         self._run(self._executors.get(BY_NAME[name]) if name else self._current)
 
     def is_fatal(self) -> bool:
-        plain = references(self._executors.request, self._lowered)[0]
+        plain = self._executors.references[0]
         with contextlib.suppress(Inconclusive, OutOfTime):
             return self._sandbox.is_fatal(plain, self._snapshot.inputs)
         return False
@@ -94,28 +95,50 @@ class CallJudge(contextlib.ExitStack):
             return Verdict("unchecked", "its callbacks return too much to be replayed")
         if not self._outputs:
             return Verdict("unchecked", "it has no results")
-        is_small = len(self._lowered.ops) <= _FEW_OPS and self._lowered.elements <= _FEW_ELEMENTS
-        if is_small and self._executors.can_interpret:
+        if self._executors.is_small and self._executors.can_interpret:
             is_right = self._executors.numpy_runner.accepts(self._snapshot.inputs, self._outputs)
             self._is_suspect = is_right is False
             return RIGHT if is_right else None
         return None
 
     def _by_plain_run(self) -> Verdict | None:
-        if self._is_suspect:
-            return None
-        return RIGHT if self._agree(self._outputs, self._plain) else self._by_noise(self._outputs)
+        return None if self._is_suspect else self._by_noise(self._outputs)
 
     def _by_noise(self, outputs: Arrays) -> Verdict | None:
-        """As `comparison.noise_verdict`, with no more runs than it takes."""
-        for count, size in enumerate(comparison.nudges(self._rounding), start=1):
-            if len(self._nudged_runs) < count:
-                inputs = [comparison.nudged(x, size) for x in self._snapshot.inputs]
-                self._nudged_runs.append(self._run(self._executors.reference, inputs))
-            runs = self._nudged_runs[:count]
-            if verdict := comparison.noise_verdict(outputs, self._plain, runs, self._rounding):
-                return verdict
+        """Against the plain run. None if rounding does not explain some result."""
+        differing = comparison.differing(outputs, self._plain, self._lowered.roundings)
+        outcomes = {n: self._noise_outcome(n, outputs[n]) for n in differing}
+        self._open = [n for n in differing if outcomes[n] != "right"]
+        if None in outcomes.values():
+            return None
+        return self._undecided("rounding moves {} too far") if self._open else RIGHT
+
+    def _noise_outcome(self, position: int, got: Array) -> str | None:
+        """With no more runs than it takes, and none if nothing before it has rounded."""
+        rounding, runs = self._lowered.roundings[position], []
+        for size in comparison.nudges(rounding.dtype) if rounding.dtype else ():
+            if size not in self._nudged_runs:
+                is_whole = bool(runs) and self._has_room_for_noise(got, position)
+                inputs = comparison.all_nudged(self._snapshot.inputs, size, is_whole)
+                self._nudged_runs[size] = self._run(self._executors.reference, inputs)
+            runs.append(self._nudged_runs[size][position])
+            if outcome := comparison.noise_outcome(got, self._plain[position], runs, rounding):
+                return outcome
         return None
+
+    def _has_room_for_noise(self, got: Array, position: int) -> bool:
+        """A gross difference is worth any memory."""
+        inputs, _, results = self._lowered.sizes
+        has_room = Limits(self._executors.is_thorough).spare_bytes > 2 * inputs + results
+        return has_room or comparison.is_gross(got, self._plain[position])
+
+    def _undecided(self, reason: str) -> Verdict:
+        positions = self._open or range(len(self._outputs))
+        keys = [OutputKey("result", n) for n in positions]
+        return undecided_in(keys, len(self._outputs), reason)
+
+    def repeats(self) -> bool:
+        return all(self._agree(self._run(self._current), self._outputs) for _ in range(2))
 
     def _by_masks(self) -> Verdict | None:
         if self._lenient is self._plain or self._agree(self._lenient, self._plain):
@@ -154,7 +177,7 @@ class CallJudge(contextlib.ExitStack):
 
     def _in_sandbox(self) -> Verdict:
         if self._executors.sandbox_seconds > max(_SANDBOX_SECONDS, BUDGET.credit):
-            return Verdict("undecided", "it keeps differing from a plain run")
+            return self._undecided("a plain run keeps differing in {}")
         start, is_shared = time.monotonic(), self._agree(self._outputs, self._plain)
         try:
             verdict = self._fault.verdict
@@ -163,8 +186,8 @@ class CallJudge(contextlib.ExitStack):
             if is_shared and not self._sandbox.is_confirmed(self._current.variant, self._fault):
                 return Verdict("undecided", "the judge alone disputes it")
         except (Inconclusive, OutOfTime) as doubt:
-            reason = str(doubt) or "the judge ran out of time"
-            return Verdict("undecided", f"it differs from a plain run: {reason}")
+            verdict, reason = self._undecided("a plain run differs in {}"), str(doubt)
+            return replace(verdict, detail=f"{verdict.detail} ({reason or 'out of time'})")
         finally:
             self._executors.sandbox_seconds += time.monotonic() - start
         self._executors.sandbox_seconds = 0
@@ -188,10 +211,16 @@ class CallJudge(contextlib.ExitStack):
         lowered, inputs = self._lowered, self._snapshot.inputs
         seconds = _LEAST_DEADLINE + _SECONDS_FOR_AN_OP * len(lowered.ops)
         seconds += _SECONDS_FOR_AN_ELEMENT * lowered.elements
+        if "while" in lowered.names and self._open and not self._executors.is_thorough:
+            seconds = limits.SECONDS if all(map(self._rounds, self._open)) else seconds
         return self._sandbox.assess_within(seconds, self._current.variant, inputs, self._outputs)
 
+    def _rounds(self, position: int) -> bool:
+        """In a loop, chaos is then a likelier cause of a difference than a fault is."""
+        return self._lowered.roundings[position].may_cancel
+
     def _agree(self, one: Arrays, other: Arrays) -> bool:
-        return comparison.agree(one, other, self._rounding)
+        return comparison.agree(one, other, self._lowered.roundings)
 
     def _run(self, executor: Executor, inputs: Arrays | None = None) -> list[Array]:
         with self._executors.callbacks.replaying():

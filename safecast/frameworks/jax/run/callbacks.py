@@ -16,6 +16,7 @@ from safecast.frameworks.jax.ir.dtypes import type_of
 from safecast.frameworks.jax.ir.ops import attributes_of
 from safecast.frameworks.jax.run.comparison import agree
 from safecast.frameworks.jax.run.lowered import CALLBACK_TARGET, Lowered, has_side_effect
+from safecast.frameworks.jax.run.roundings import Rounding, coarseness_of
 from safecast.table import TensorType
 
 _MOST_BYTES, _BYTES_OF_AN_ENTRY = 2**28, 1024
@@ -37,7 +38,8 @@ class CallbackReplay:
     """What the callbacks answered in the real run of one call, for other runs to be told."""
 
     def __init__(self, callbacks: Sequence[Any], lowered: Lowered) -> None:
-        self._callbacks, self._rounding = callbacks, lowered.coarsest_float if callbacks else ""
+        self._callbacks = callbacks
+        self._rounding = Rounding(coarseness_of(lowered.coarsest_float) if callbacks else 0, True)
         self._signatures = {}
         self._is_given_buffers = any(
             "buffer_python" in target for target, _ in lowered.custom_calls
@@ -106,7 +108,8 @@ class CallbackReplay:
                 self._entries[index].append((asked, given))
             return answer
         asked, given = self._pending[index].popleft() if self._pending[index] else ([], [])
-        if results and not (given and agree(args[tokens:], asked, self._rounding)):
+        roundings = [self._rounding] * len(asked)
+        if results and not (given and agree(args[tokens:], asked, roundings)):
             if is_pure and self._mode == "healing":
                 return self._call(index, args)
             self.is_faithful = False

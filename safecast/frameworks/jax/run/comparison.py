@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,12 +12,14 @@ import numpy as np
 
 from safecast.frameworks.jax.run.judge.bounded import is_inexact, precision_of
 from safecast.frameworks.jax.run.literals import Array
-from safecast.judge import RIGHT, Verdict
+from safecast.frameworks.jax.run.roundings import FORMATS, Rounding
 from safecast.judge.tolerance import TOLERANCES
 
 Arrays = Sequence[Any]
 
-_SLAB = 2**18
+_SLAB, _NUDGED_BYTES = 2**18, 2**24
+_SMALL_SHARE = 0.01
+"""The most that an element may be off by for the sake of larger ones, where nothing cancels."""
 _TOLERANCE = TOLERANCES["cpu"]["nudged inputs"]
 _NUDGES = {"bfloat16": (1, 2), "float16": (2, 4), "float32": (8, 32), "float64": (256, 1024)}
 """In last places."""
@@ -57,20 +61,24 @@ def _typical(x: Array) -> float:
     return float(np.median(sizes)) if sizes.size else 0.0
 
 
-def _beyond(got: Array, want: Array, rounding: str, noise: float = 0, *others: Any) -> int:
+def _beyond(got: Array, want: Array, rounding: Rounding, noise: float = 0, *others: Any) -> int:
     """How many elements differ by more than their last places, the noise, and the others do."""
-    share = _TOLERANCE.share(precision_of(rounding).eps, rounding)
-    typical, count = None, 0
+    dtype = rounding.dtype
+    share = _TOLERANCE.share(precision_of(dtype).eps, dtype) if dtype else 0
+    floor, count = None, 0
     for ours, theirs, *nudged in _slabs(got, want, *others):
         if np.array_equal(ours, theirs):
             continue
         allowed: Any = 0
         if is_inexact(want.dtype.name):
-            typical = _typical(want) if typical is None else typical
-            allowed = (
-                share * (np.nan_to_num(np.abs(theirs), posinf=0) + typical)
-                + _TOLERANCE.margin * noise
-            )
+            if floor is None:
+                floor = share * _typical(want) + _TOLERANCE.margin * noise
+            sizes = np.abs(theirs)
+            sizes[~(sizes < np.inf)] = 0
+            beside = floor if rounding.may_cancel else np.minimum(floor, _SMALL_SHARE * sizes)
+            allowed = share * sizes + beside + precision_of(want.dtype.name).underflow
+            if not nudged and (np.abs(ours - theirs) <= allowed).all():
+                continue
         for other in nudged:
             allowed = allowed + _TOLERANCE.margin * _gap(other, theirs)
         count += int(np.count_nonzero(_gap(ours, theirs) > allowed))
@@ -78,10 +86,20 @@ def _beyond(got: Array, want: Array, rounding: str, noise: float = 0, *others: A
 
 
 @np.errstate(all="ignore")
-def agree(got: Arrays, want: Arrays, rounding: str) -> bool:
-    """`rounding` is the coarsest float format that the program computes in."""
-    pairs = zip(map(np.asarray, got), want, strict=True)
-    return not any(_beyond(ours, theirs, rounding) for ours, theirs in pairs)
+def differing(got: Arrays, want: Arrays, roundings: Sequence[Rounding]) -> list[int]:
+    """The positions of the results that differ by more than their last places."""
+    rows = enumerate(zip(map(np.asarray, got), want, roundings, strict=True))
+    return [n for n, row in rows if _beyond(*row)]
+
+
+def agree(got: Arrays, want: Arrays, roundings: Sequence[Rounding]) -> bool:
+    return not differing(got, want, roundings)
+
+
+@np.errstate(all="ignore")
+def is_gross(got: Array, want: Array) -> bool:
+    """Beyond what even the coarsest format's rounding usually does."""
+    return _beyond(got, want, Rounding(len(FORMATS) - 1, True)) > got.size // 100
 
 
 def loses_numbers(got: Arrays, other: Arrays) -> bool:
@@ -129,27 +147,27 @@ def nudged(x: Array, size: float) -> Any:
     return result.view(x.dtype).reshape(x.shape)
 
 
+def all_nudged(inputs: Arrays, size: float, is_whole: bool) -> list[Any]:
+    """Or only the smallest, which mostly stirs a model enough, and copies few of its weights."""
+    sizes = sorted(x.nbytes for x in inputs)
+    fitting = itertools.compress(sizes, (n <= _NUDGED_BYTES for n in itertools.accumulate(sizes)))
+    largest = math.inf if is_whole else max(fitting, default=0)
+    return [nudged(x, size) if x.nbytes <= largest else x for x in inputs]
+
+
 @np.errstate(all="ignore")
-def noise_verdict(
-    got: Arrays, want: Arrays, nudged_runs: Sequence[Arrays], rounding: str
-) -> Verdict | None:
-    """Holds the difference against what nudged inputs do to `want`.
+def noise_outcome(got: Array, want: Array, nudged_runs: Arrays, rounding: Rounding) -> str | None:
+    """Holds the difference in one result against what nudged inputs do to `want`.
 
     "right" if that explains it, "undecided" if it does but is large, and else None.
     """
-    verdict = RIGHT
-    for ours, theirs, *others in zip(got, want, *nudged_runs, strict=True):
-        if not _beyond(ours, theirs, rounding):
-            continue
-        squares, flips = 0.0, 0
-        for slab, *rest in _slabs(theirs, *others):
-            for gaps in (_gap(other, slab) for other in rest):
-                squares += float(np.square(gaps[gaps < np.inf], dtype=np.float64).sum())
-                flips += int(np.count_nonzero(gaps == np.inf))
-        noise = (squares / theirs.size / len(others)) ** 0.5
-        # Where nudging flips some decisions, rounding may flip others.
-        if _beyond(ours, theirs, rounding, noise, *others) > _TOLERANCE.margin * flips:
-            return None
-        if flips or noise > _TOLERANCE.blurred * _typical(theirs):
-            verdict = Verdict("undecided", "rounding moves its results too far")
-    return verdict
+    squares, flips = 0.0, 0
+    for slab, *rest in _slabs(want, *nudged_runs):
+        for gaps in (_gap(other, slab) for other in rest):
+            squares += float(np.square(gaps[gaps < np.inf], dtype=np.float64).sum())
+            flips += int(np.count_nonzero(gaps == np.inf))
+    noise = (squares / want.size / len(nudged_runs)) ** 0.5
+    # Where nudging flips some decisions, rounding may flip others.
+    if _beyond(got, want, rounding, noise, *nudged_runs) > _TOLERANCE.margin * flips:
+        return None
+    return "undecided" if flips or noise > _TOLERANCE.blurred * _typical(want) else "right"

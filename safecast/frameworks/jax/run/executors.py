@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
+import time
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from safecast._errors import error_summary
@@ -16,13 +21,15 @@ from safecast.frameworks.jax.private import Executable
 from safecast.frameworks.jax.run import module_edits, variants
 from safecast.frameworks.jax.run.callbacks import CallbackReplay
 from safecast.frameworks.jax.run.comparison import Arrays
-from safecast.frameworks.jax.run.lowered import Lowered
+from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
 from safecast.frameworks.jax.run.numpy_runner import NumpyRunner
 from safecast.frameworks.jax.run.switches import SIMPLIFIER
 from safecast.frameworks.jax.run.variants import INTERPRETED, USUAL, Variant
 from safecast.self_check.check import Uncheckable
+from safecast.self_check.limits import Limits
 
 _SPARE_BYTES = 2**26
+_FEW_OPS, _FEW_ELEMENTS = 150, 2**18
 
 
 def on_host(array: Any) -> Any:
@@ -90,13 +97,19 @@ class Executor:
 class Executors:
     """Builds each way to run one program when it is first needed."""
 
-    def __init__(self, request: private.CompileRequest, lowered: Lowered) -> None:
+    def __init__(
+        self, request: private.CompileRequest, lowered: Lowered, is_thorough: bool
+    ) -> None:
+        self.is_thorough = is_thorough
         self.lowered, self.callbacks = lowered, CallbackReplay(request.callbacks, lowered)
         is_replayed = request.callbacks and self.callbacks.can_replay
         self.request = request.with_callbacks(self.callbacks.wrapped()) if is_replayed else request
         self._built: dict[Variant, Executor] = {}
         self.sandbox_seconds = 0.0
         """Spent there without a conviction."""
+        self.setup_seconds = 0.0
+        """Spent on compiling references, and not yet accounted for."""
+        self._early: dict[Variant, Future[Executable]] = {}
 
     @functools.cached_property
     def cures(self) -> list[Variant]:
@@ -142,6 +155,38 @@ class Executors:
         return not self.request.callbacks and self.numpy_runner.knows_every_op
 
     @functools.cached_property
+    def is_small(self) -> bool:
+        """The judge then costs less than a second compile, and sees what all compiles share."""
+        return len(self.lowered.ops) <= _FEW_OPS and self.lowered.elements <= _FEW_ELEMENTS
+
+    @functools.cached_property
+    def references(self) -> list[Variant]:
+        return variants.references(self.request, self.lowered, self.is_thorough)
+
+    @property
+    def bytes_for_check(self) -> int:
+        """Donated inputs are saved, and then given to the reference, whose results replace them."""
+        _, donated, results = self.lowered.sizes
+        return donated + max(donated, results)
+
+    def start_reference(self) -> None:
+        """Compiles it in another thread, beside the usual compile."""
+        variant, future = self.references[0], Future[Executable]()
+        bytecode = bytecode_of(variant.module(self.lowered, *self._bounds))
+
+        def compile() -> None:
+            try:
+                with mlir.make_ir_context():  # one context is not safe in two threads
+                    module, users = ir.Module.parse(bytecode), self.lowered.options
+                    future.set_result(variant.compile_edited(self.request, module, users))
+            except BaseException as error:
+                future.set_exception(error)
+
+        with contextlib.suppress(RuntimeError):  # Python is ending, or out of threads
+            threading.Thread(None, compile, "safecast").start()
+            self._early[variant] = future
+
+    @functools.cached_property
     def reference(self) -> Executor:
         """The most independent variant that compiles, and takes little more memory."""
         room = _SPARE_BYTES
@@ -151,8 +196,9 @@ class Executors:
             # Without its libraries, XLA makes float32 copies of narrower weights.
             taken *= 2 if self.lowered.coarsest_float in ("bfloat16", "float16") else 1
             room += own.temp_size_in_bytes + taken * len(self.request.devices)
+        room = min(room, int(Limits(self.is_thorough).spare_bytes) - self.lowered.sizes[2])
         problem: Exception = MemoryError("a plain run would take too much memory")
-        for variant in variants.references(self.request, self.lowered):
+        for variant in self.references:
             try:
                 executor = self.for_comparing(variant)
             except Exception as error:
@@ -170,5 +216,15 @@ class Executors:
         return self.for_comparing(self.reference.variant, module_edits.select_by_masks)
 
     def for_comparing(self, variant: Variant, *edits: module_edits.Edit) -> Executor:
-        bounds = [module_edits.bound_loops] if "while" in self.lowered.names else []
-        return Executor(variant, variant.compile(self.request, self.lowered, *bounds, *edits))
+        start = time.monotonic()
+        try:
+            if not edits and (early := self._early.pop(variant, None)):
+                return Executor(variant, early.result())
+            edits = (*self._bounds, *edits)
+            return Executor(variant, variant.compile(self.request, self.lowered, *edits))
+        finally:
+            self.setup_seconds += time.monotonic() - start
+
+    @property
+    def _bounds(self) -> list[module_edits.Edit]:
+        return [module_edits.bound_loops] if "while" in self.lowered.names else []

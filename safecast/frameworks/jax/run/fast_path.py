@@ -21,6 +21,10 @@ _SHORTEST_WINDOW, _LONGEST_MULTIPLE = 1.5e-3, 64
 _RENEWAL_SECONDS = 0.25
 
 
+def seconds_in_python(call: private.Invocation) -> float:
+    return _SECONDS_OF_A_CALL + _SECONDS_OF_AN_ARGUMENT * call.argument_count
+
+
 class FastPath:
     def __init__(self) -> None:
         self.epoch = 0
@@ -51,7 +55,7 @@ class FastPath:
 
     def pay_for(self, call: private.Invocation) -> None:
         """For a call that only a window has brought back."""
-        BUDGET.spend(seconds := _SECONDS_OF_A_CALL + _SECONDS_OF_AN_ARGUMENT * call.argument_count)
+        BUDGET.spend(seconds := seconds_in_python(call))
         with self._lock:
             self._window_left -= seconds
             if self._window_left <= 0:

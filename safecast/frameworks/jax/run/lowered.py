@@ -6,14 +6,16 @@ import contextlib
 import functools
 import hashlib
 import io
+import itertools
 import types
 from typing import Any
 
 from jaxlib.mlir import ir, passmanager
 
-from safecast.frameworks.jax.ir.dtypes import bits, is_complex, is_float, type_of
-from safecast.frameworks.jax.ir.ops import all_ops, attribute, clone, name_of, source_line
+from safecast.frameworks.jax.ir.dtypes import bits, type_of
+from safecast.frameworks.jax.ir.ops import all_ops, attribute, body_ops, clone, name_of, source_line
 from safecast.frameworks.jax.private import CompileOptions
+from safecast.frameworks.jax.run.roundings import FORMATS, Rounding, coarseness_of, roundings_of
 
 CALLBACK_TARGET = "python_cpu_callback"
 _BUILD_OPTIONS = (
@@ -89,13 +91,23 @@ class Lowered:
 
     @functools.cached_property
     def coarsest_float(self) -> str:
-        """The format whose rounding its results may show. Narrower ones round as bfloat16 does."""
-        parts = {"complex64": "float32", "complex128": "float64"}
-        dtypes = {tensor.dtype for tensor in self._types.values()}
-        floats = {parts.get(d, d) for d in dtypes if is_float(d) or is_complex(d)}
-        if any(bits(dtype) < 16 for dtype in floats):
-            return "bfloat16"
-        return next((d for d in ("bfloat16", "float16", "float32") if d in floats), "float64")
+        """The format whose rounding any of its values may show."""
+        return FORMATS[max([1, *(coarseness_of(x.dtype) for x in self._types.values())])]
+
+    @functools.cached_property
+    def roundings(self) -> list[Rounding]:
+        return roundings_of(self.module)
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, int, int]:
+        """The bytes of its inputs, of those that it donates, and of its results."""
+
+        def sizes(values: Any) -> list[int]:
+            return [x.size * bits(x.dtype) // 8 for x in map(type_of, values) if x.dtype]
+
+        body = main_of(self.module).regions[0]
+        inputs, results = sizes(body.blocks[0].arguments), sizes(body_ops(body)[-1].operands)
+        return sum(inputs), sum(itertools.compress(inputs, self.donated)), sum(results)
 
     @functools.cached_property
     def names(self) -> set[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -82,6 +84,23 @@ def bound_loops(module: ir.Module) -> None:
         work = sum(held) + 1000 * (len(held) + 1)
         gone += _add_counter(Site(graph, loop, _MARK), max(_WORK_OF_A_LOOP // work, _LEAST_TURNS))
     graph.erase(gone)
+
+
+def loop_steps(module: ir.Module) -> float | None:
+    """How many ops a call runs, by the counters of its loops. None if one has no counter."""
+    graph = Graph(module)
+
+    @functools.cache
+    def within(op: Any) -> float:
+        inner = (each for region in op.regions for each in body_ops(region))
+        steps = 1 + sum(within(graph.callee(each) or each) for each in inner)
+        if name_of(op) != "while":
+            return steps
+        if (counter := graph.counter(op)) is None or not counter.step:
+            return math.nan
+        return steps * abs((counter.bound - (counter.start or 0)) / counter.step)
+
+    return None if math.isnan(total := within(main_of(module))) else total
 
 
 def _add_counter(site: Site, most_turns: int) -> list[Any]:

@@ -24,7 +24,7 @@ _QUICK_SECONDS = 0.05
 class NumpyRunner:
     def __init__(self, lowered: Lowered, *edits: module_edits.Edit) -> None:
         self._program = reader.read(bytecode_of(module_edits.edited(lowered.module, *edits)), None)
-        self._rounding = lowered.coarsest_float
+        self._lowered = lowered
         self.knows_every_op = all(map(is_known, self._program.walk(bodies=True)))
 
     def accepts(self, inputs: Arrays, outputs: Arrays) -> bool | None:
@@ -38,7 +38,7 @@ class NumpyRunner:
             return None if any(unconfirmed_count(bound, got) for bound, got in pairs) else True
         # Faults of the last bit are not the self-check's matter.
         values = [bound.stored(got.dtype.name) for bound, got in pairs]
-        return agree(outputs, values, self._rounding)
+        return agree(outputs, values, self._lowered.roundings)
 
     def run(self, inputs: Arrays) -> list[Any]:
         """Raises Inconclusive."""

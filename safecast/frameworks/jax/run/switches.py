@@ -7,7 +7,7 @@ from typing import Any
 
 Option = tuple[str, Any]
 
-DISABLED_PASSES = "xla_disable_hlo_passes"
+DISABLED_PASSES, OPTIMISATION_LEVEL = "xla_disable_hlo_passes", "xla_backend_optimization_level"
 # Each turns off one of XLA:CPU's libraries, code generators or shortcuts. A release knows a few.
 SWITCHES: Mapping[Option, str] = {
     ("xla_cpu_experimental_ynn_fusion_type", ""): "the YNNPACK library fusions",
@@ -23,8 +23,8 @@ LAST_RESORTS: Mapping[Option, str] = {
     ("xla_cpu_use_thunk_runtime", False): "the thunk runtime",
     ("xla_cpu_multi_thread_eigen", False): "Eigen's threads",
     ("xla_llvm_disable_expensive_passes", True): "LLVM's optimiser",
-    ("xla_backend_optimization_level", 1): "LLVM's optimiser",
-    ("xla_backend_optimization_level", 0): "LLVM's optimiser",
+    (OPTIMISATION_LEVEL, 1): "LLVM's optimiser",
+    (OPTIMISATION_LEVEL, 0): "LLVM's optimiser",
 }
 NO_LIBRARIES = {name: value for name, value in SWITCHES if "ynn" in name or "onednn" in name}
 LOOP_PASSES = ("simplify-while-loops", "small-while-loop-hoisting")
@@ -35,7 +35,7 @@ PLAIN_PASSES = (*SIMPLIFIER, "constant_folding", *LOOP_PASSES)
 MAIN_PASSES = ("algsimp", "constant_folding", "simplify-while-loops")
 """Those of them that every release has."""
 ONE_OP_UNOPTIMISED: tuple[Option, ...] = (
-    ("xla_backend_optimization_level", 0),
+    (OPTIMISATION_LEVEL, 0),
     ("xla_cpu_experimental_ynn_fusion_type", ""),
     (DISABLED_PASSES, "algsimp,fusion"),
 )

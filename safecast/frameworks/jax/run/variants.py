@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from safecast.frameworks.jax import private
@@ -13,9 +13,16 @@ from safecast.frameworks.jax.guard.remedies.program import Options, disable_pass
 from safecast.frameworks.jax.private import CompileOptions
 from safecast.frameworks.jax.run import module_edits
 from safecast.frameworks.jax.run.lowered import Lowered
-from safecast.frameworks.jax.run.switches import LOOP_PASSES, NO_LIBRARIES, PLAIN_PASSES, SIMPLIFIER
+from safecast.frameworks.jax.run.switches import (
+    LOOP_PASSES,
+    NO_LIBRARIES,
+    OPTIMISATION_LEVEL,
+    PLAIN_PASSES,
+    SIMPLIFIER,
+)
 
 _ACROSS_DEVICES = {"manual_computation", "all_reduce", "partition_id", "replica_id"}
+_MOST_LOOP_STEPS, _MOST_UNFUSED_BYTES = 2 * 10**6, 2**26
 _unknown_options: set[str] = set()
 
 
@@ -26,6 +33,8 @@ class Variant:
     uses_libraries: bool = True
     is_alone: bool = False
     """On one device, whatever the program's shardings."""
+    is_optimised: bool = True
+    """By LLVM, which takes half of a compile's time."""
 
     def options(self, users: CompileOptions) -> Options:
         options = Options(users)
@@ -35,6 +44,8 @@ class Variant:
             options.added.update(
                 {k: v for k, v in NO_LIBRARIES.items() if k not in _unknown_options}
             )
+        if not self.is_optimised:
+            options.added[OPTIMISATION_LEVEL] = 0
         return options
 
     def module(self, lowered: Lowered, *edits: module_edits.Edit) -> Any:
@@ -44,17 +55,22 @@ class Variant:
     def compile(
         self, request: private.CompileRequest, lowered: Lowered, *edits: module_edits.Edit
     ) -> Any:
-        module, users = self.module(lowered, *edits), lowered.options
+        return self.compile_edited(request, self.module(lowered, *edits), lowered.options)
+
+    def compile_edited(
+        self, request: private.CompileRequest, module: Any, users: CompileOptions
+    ) -> Any:
         if self.is_alone:
             request, users = request.on_first_device(users)
         token = IS_RECOMPILE.set(True)
         try:
             while True:
+                options = self.options(users)
                 try:
-                    return request(module, self.options(users).merged())
+                    return request(module, options.merged())
                 except Exception as error:  # a release that lacks a library lacks its option
                     named = re.findall(r"No such compile option: '(\w+)'", str(error))
-                    if not set(named) & NO_LIBRARIES.keys() - _unknown_options:
+                    if not set(named) & NO_LIBRARIES.keys() & options.added.keys():
                         raise
                     _unknown_options.update(named)
         finally:
@@ -76,6 +92,8 @@ _COMPILED = (
     Variant("one device, plain", PLAIN_PASSES, uses_libraries=False, is_alone=True),
     Variant("one device, plain, no fusion", (*PLAIN_PASSES, "fusion"), False, is_alone=True),
 )
+# Left to the runtime op by op, a loop of scalars takes a thousand times as long.
+_WITH_QUICK_LOOPS = Variant("plain", tuple(set(PLAIN_PASSES) - {LOOP_PASSES[1]}), False)
 BY_NAME: Mapping[str, Variant] = {v.name: v for v in (*_COMPILED, INTERPRETED)}
 
 
@@ -90,7 +108,14 @@ def cures(request: private.CompileRequest, lowered: Lowered) -> list[Variant]:
     return [variant for variant in _COMPILED if can_be_alone or not variant.is_alone]
 
 
-def references(request: private.CompileRequest, lowered: Lowered) -> list[Variant]:
+def references(
+    request: private.CompileRequest, lowered: Lowered, is_thorough: bool = True
+) -> list[Variant]:
     """Those to check a program against, the most independent first."""
-    plain = (v for v in cures(request, lowered) if set(PLAIN_PASSES) <= set(v.passes_off))
-    return list(plain)[::-1]
+    plain = [v for v in cures(request, lowered) if set(PLAIN_PASSES) <= set(v.passes_off)][::-1]
+    steps = module_edits.loop_steps(lowered.module) if "while" in lowered.names else 0
+    if (steps is None and not is_thorough) or (steps or 0) > _MOST_LOOP_STEPS:
+        return [_WITH_QUICK_LOOPS, BY_NAME["no libraries"]]
+    if not is_thorough and lowered.sizes[0] > _MOST_UNFUSED_BYTES:
+        plain = [variant for variant in plain if "fusion" not in variant.passes_off]
+    return [replace(v, is_optimised=False) for v in (*plain, BY_NAME["no libraries"])]

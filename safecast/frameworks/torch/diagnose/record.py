@@ -129,7 +129,7 @@ class KernelTap(private.DispatchMode):  # type: ignore[misc]
         tensors = [x for x in values if torch.is_tensor(x)]
         if not (tensors and kernels.computes(op) and all(map(is_ordinary, tensors))):
             return op(*args, **options)
-        key = (os.getpid(), op, *map(_kind, values))
+        key = (os.getpid(), op, *map(kernels.kind_of, values))
         if key not in self._handles:
             size = max(tensors, key=torch.numel).shape
             outline = Program((), (Statement(op_name(op), "", shape=tuple(size)),), ())
@@ -141,12 +141,3 @@ class KernelTap(private.DispatchMode):  # type: ignore[misc]
             _save(recorder, handle, number, "inputs", tensors, lambda: reader.call_of_kernel(*call))
         with _busy(recorder, handle, number, lambda _: True):  # a kernel that refuses is no fault
             return op(*args, **options)
-
-
-def _kind(value: Any) -> Any:
-    if torch.is_tensor(value):
-        order = sorted(range(value.dim()), key=value.stride().__getitem__)
-        return value.dtype, value.numel().bit_length(), value.is_contiguous(), *order
-    if type(value) is float:
-        return value > 0, value < 0
-    return min(value, 4) if type(value) is int else str(value)

@@ -1,4 +1,4 @@
-"""Stands in front of the CPU kernels that active rules name, and of no others.
+"""Stands in front of the CPU kernels that active rules name or the self-check watches.
 
 Wrapping `torch.fmod` and the like would be cheaper, but it would miss methods, names bound earlier,
 TorchScript, the calls of compiled graphs, and those that autograd makes itself.
@@ -7,7 +7,9 @@ TorchScript, the calls of compiled graphs, and those that autograd makes itself.
 from __future__ import annotations
 
 import functools
+import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +25,8 @@ from safecast.frameworks.torch.private import CPU_KEY, Function, Operator
 
 Place = tuple[Any, str]
 """An op and a dispatch key."""
+Watcher = Callable[[Function, Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Gets the kernel, and the keys, arguments and options to call it with."""
 
 
 @dataclass
@@ -32,6 +36,14 @@ class _Slot:
     behind: Function
     guarded: tuple[Screen, Function] | None = None
     unregister: Function | None = None
+    watcher: Watcher | None = None
+    is_for_rules: bool = False
+    """Cures hold `behind`, so it must stay registered."""
+
+    def call(self, keys: Any, *arguments: Any, **options: Any) -> Any:
+        if (guarded := self.guarded) and guarded[0](arguments, options):
+            return guarded[1](keys, *arguments, **options)
+        return self.behind(keys, *arguments, **options)
 
 
 class Dispatcher:
@@ -39,7 +51,9 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self._slots: dict[Place, _Slot] = {}
+        self._removed: dict[Place, Function] = {}
         self._lock = threading.RLock()
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def apply(self, guard: Guard, stages: Stages) -> None:
         with self._lock:
@@ -54,11 +68,25 @@ class Dispatcher:
     def remove(self) -> None:
         with self._lock:
             for slot in self._slots.values():
-                slot.guarded = None
-            # The dispatcher would free a kernel that another thread is entering.
-            while self._slots and threading.active_count() == 1:
-                if unregister := self._slots.popitem()[1].unregister:
-                    unregister()
+                slot.guarded, slot.is_for_rules = None, False
+            if threading.active_count() == 1:
+                self.unregister_idle()
+
+    def watch(self, op: Operator, watcher: Watcher | None) -> None:
+        """It may register a kernel, as `unregister_idle` removes some. For both, no other thread
+        must be entering that op: the dispatcher's table has no lock."""
+        with self._lock:
+            if watcher or (op, CPU_KEY) in self._slots:
+                self._registered(op, CPU_KEY).watcher = watcher
+
+    def unregister_idle(self) -> None:
+        with self._lock:
+            for place, slot in reversed(list(self._slots.items())):
+                if slot.unregister and not (slot.watcher or slot.is_for_rules):
+                    # A thread may still be within the kernel, which this keeps from being freed.
+                    self._removed[place] = private.kernel_behind(*place)
+                    slot.unregister()
+                    del self._slots[place]
 
     def _fronts(self, guard: Guard, stages: Stages) -> dict[Place, tuple[Screen, Function]]:
         fronts: dict[Place, tuple[Screen, Function]] = {}
@@ -72,11 +100,15 @@ class Dispatcher:
         padding = Padding(lambda x: any(guard.fire(r) for _, r in stages["convolution"].find(x)))
         for op, key, layer in padding.layers():
             slot = self._slot(op, key)
-            below = _calling(_Slot(slot.behind, fronts.get((op, key))))
+            below = _Slot(slot.behind, fronts.get((op, key))).call
             fronts[op, key] = lambda arguments, options: True, layer(below)
         return fronts
 
     def _slot(self, op: Operator, key: str) -> _Slot:
+        (slot := self._registered(op, key)).is_for_rules = True
+        return slot
+
+    def _registered(self, op: Operator, key: str) -> _Slot:
         if (op, key) not in self._slots:
             behind = private.kernel_behind(op, key)
             if private.parameter_types(op)[:2] == [("self", "Tensor"), ("other", "Tensor")]:
@@ -89,6 +121,8 @@ class Dispatcher:
 
 def _calling(slot: _Slot) -> Function:
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        if watcher := slot.watcher:
+            return watcher(slot.call, keys, arguments, options)
         if (guarded := slot.guarded) and guarded[0](arguments, options):
             return guarded[1](keys, *arguments, **options)
         return slot.behind(keys, *arguments, **options)

@@ -32,12 +32,13 @@ def forms_of(name: str) -> Iterator[tuple[Any, Any]]:
     return ((op, pure[_inputs(op)]) for op in ops if _inputs(op) in pure)
 
 
-def _outs(op: Operator) -> list[str]:
+@functools.cache
+def outs_of(op: Operator) -> list[str]:
     return [p.name for p in private.schema(op).arguments if p.kwarg_only and p.alias_info]
 
 
 def _inputs(op: Operator) -> tuple[tuple[str, str], ...]:
-    return tuple(entry for entry in private.parameter_types(op) if entry[0] not in _outs(op))
+    return tuple(entry for entry in private.parameter_types(op) if entry[0] not in outs_of(op))
 
 
 def cured_kernel(kernel: Kernel, rules: Iterable[Rule]) -> Kernel:
@@ -65,7 +66,7 @@ class GuardedKernel:
     ) -> None:
         self._guard, self._stages, self._name = guard, stages, name
         self._op, self._pure, self._behind, self._behind_pure = op, pure, behind, behind_pure
-        self._outs = _outs(op)
+        self._outs = outs_of(op)
         named = [(r, p) for r in stages.of("kernels") for p in r.match if name in p.ops]
         screens = list({SCREENS[rule.remedy.name]: None for rule, _ in named})
         self.screen: Screen = functools.reduce(_either, screens)
@@ -78,7 +79,7 @@ class GuardedKernel:
         result = self._finite_result(keys, arguments, options) if self._needs_non_finite else None
         if result is not None:
             return result
-        signature = None if self._reads_data else _signature(arguments, options)
+        signature = None if self._reads_data else signature_of(arguments, options)
         if signature not in self._healthy:
             given = named_arguments(self._op, arguments, options)
             given = {name: x for name, x in given.items() if name not in self._outs}
@@ -134,7 +135,7 @@ def _reads_data(pattern: Pattern) -> bool:
     return any(name in FROM_DATA for name, _ in pattern.attrs)
 
 
-def _signature(arguments: tuple[Any, ...], options: Arguments) -> tuple[Any, ...]:
+def signature_of(arguments: tuple[Any, ...], options: Arguments) -> tuple[Any, ...]:
     """All that a pattern can see of a call, but for its data."""
     parts: list[Any] = [*options]
     for x in (*arguments, *options.values()):

@@ -104,3 +104,20 @@ class FxView:
 
     def line(self, op: Any) -> str | None:
         return line_of(op.meta.get("stack_trace"))
+
+
+def copy_of(module: torch.fx.GraphModule) -> Any:
+    """Inductor changes the graph that it is given."""
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    kept = "example_value", "stack_trace"  # the rest may hold the user's tensors
+    parts = {}
+    for node in graph.nodes:
+        node.type = None
+        node.meta = {key: node.meta[key] for key in kept if key in node.meta}
+        if node.op in ("get_attr", "call_module"):
+            part = module
+            for name in node.target.split("."):
+                part = getattr(part, name)
+            parts[node.target] = copy_of(part) if isinstance(part, torch.fx.GraphModule) else part
+    return torch.fx.GraphModule(parts, graph)

@@ -18,7 +18,7 @@ from safecast.frameworks.torch.run.snapshot import address, wide
 from safecast.frameworks.torch.vocabulary import MOVING, VIEWS
 
 # These move or choose values, so every way to compile them gives the same bits.
-_EXACT = {*VIEWS, *MOVING} | {
+EXACT = {*VIEWS, *MOVING} | {
     "abs", "adaptive_max_pool2d", "amax", "amin", "aminmax", "as_strided_scatter", "bernoulli",
     "ceil", "clamp", "clamp_max", "clamp_min", "clone", "copysign", "cummax", "cummin",
     "diagonal_backward", "diagonal_scatter", "eye", "fill", "floor", "fmax", "fmin", "full",
@@ -32,14 +32,14 @@ _EXACT = {*VIEWS, *MOVING} | {
     "sort", "stack", "take", "threshold", "threshold_backward", "topk", "tril", "triu", "trunc",
     "unsafe_split", "where", "zero", "zeros", "zeros_like",
 }  # fmt: skip
-_CASTS = {"_to_copy", "copy"}
+CASTS = {"_to_copy", "copy"}
 # These are exact on numbers of few digits, in any order.
 _RING = {
     "add", "addmm", "arange", "baddbmm", "bmm", "convolution", "cumsum", "dot", "index_add",
     "index_put", "mm", "mul", "mv", "rsub", "scatter_add", "sub", "sum",
 }  # fmt: skip
 # These may subtract within, so their error goes with the operand and not with the result.
-_COMPOUND = re.compile(
+COMPOUND = re.compile(
     r"backward|log_softmax|loss|entropy|elu$|^(softplus|mish|log_sigmoid|logit|lerp|addc|hards)"
     r"|logsumexp|logaddexp|logcumsumexp|_norm$|_norm_legit|^upsample|^grid_sampler|^linspace"
 )
@@ -99,10 +99,11 @@ class Jitter:
         name = op_name(op).removesuffix("_")
         if "empty" in name:
             return self._garbage(op(*arguments, **options))
-        if name in _EXACT or op.is_view or torch.Tag.inplace_view in op.tags:
+        is_whole_quotient = name == "floor_divide" or options.get("rounding_mode") == "floor"
+        if name in EXACT or is_whole_quotient or op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*arguments, **options)
         floats = [x for x in flattened(arguments) if _can_move(x)]
-        if name in _CASTS:
+        if name in CASTS:
             result = op(*arguments, **options)
             source = arguments[name == "copy"]
             if _can_move(result) and _can_move(source) and result.itemsize < source.itemsize:
@@ -122,7 +123,7 @@ class Jitter:
                 terms = floats[0].numel() / value.numel() if floats and not is_pointwise else 1
                 growth = max(math.sqrt(terms) / 8, 1) if value.itemsize > 2 else 1
                 self._move(value, growth, unless=_is_short(value) if is_ring else None)
-                if floats and _COMPOUND.search(name) and floats[0].shape == value.shape:
+                if floats and COMPOUND.search(name) and floats[0].shape == value.shape:
                     sizes = floats[0].abs().nan_to_num(0, 0, 0)
                     value.add_(self._steps(value).mul_(sizes).to(value.dtype))
         return result

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,14 +16,15 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from safecast._errors import SafecastError, SafecastWarning, error_summary
+from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import dtype_name
 from safecast.frameworks.torch.run.arithmetic import Jitter, in_float64, is_inexact
 from safecast.frameworks.torch.run.comparison import Difference
 from safecast.frameworks.torch.run.draws import Draws
 from safecast.frameworks.torch.run.observing import Cotangents, Observation, observe
-from safecast.frameworks.torch.run.reference import Arithmetic, UncompiledRun
+from safecast.frameworks.torch.run.reference import Arithmetic, UncompiledRun, WritesToShared
 from safecast.frameworks.torch.run.snapshot import Snapshot, same_bits
-from safecast.judge import RIGHT, Aspect, Mismatch, OutputKey, Verdict
+from safecast.judge import RIGHT, Aspect, Mismatch, OutputKey, Verdict, undecided_in
 from safecast.self_check.check import SPOILED, ZERO_SIGN
 
 _STRENGTHS = (1, 1, 8, 8, 8)
@@ -41,16 +43,44 @@ class CallJudge:
         cotangents: Cotangents = None,
         *,
         draws_as_inductor: bool = True,
+        gradients: Mapping[OutputKey, Any] | None = None,
     ) -> None:
+        """To save memory, each of the compiled `gradients` that is right stands for the plain."""
         self.module, self.snapshot, self.cotangents = module, snapshot, cotangents
         self._draws_as_inductor = draws_as_inductor
-        run = UncompiledRun(module, snapshot, draws_as_inductor)
-        self.plain = run.observe(cotangents)
+        try:
+            run = self._run_plainly(gradients)
+        except WritesToShared:
+            self.snapshot = replace(snapshot, may_share=False)
+            run = self._run_plainly(gradients)
+        self._roundings = {key: run.roundings.of(x) for key, x in self.plain.values.items()}
+        self.writes_to_inputs = run.writes_to_inputs
         self.is_random, self._may_be_copied = run.has_drawn, run.may_be_copied
         self._random_state = run.draws.generator.get_state()
         self._seen: Mapping[OutputKey, Any] = {}
         self.error: Exception | None = None
         """What the compiler raised, after a verdict of "error"."""
+
+    def _run_plainly(self, gradients: Mapping[OutputKey, Any] | None) -> UncompiledRun:
+        run = UncompiledRun(self.module, self.snapshot, self._draws_as_inductor)
+
+        def thinned(key: OutputKey, plain: Any) -> Any:
+            got = (gradients or {}).get(key)
+            if got is None or plain is None or plain.is_sparse or _type(got) != _type(plain):
+                return None
+            with private.without_modes():
+                return None if Difference(got, plain, run.roundings.of(plain)) else got.detach()
+
+        self.plain: Observation = run.observe(self.cotangents, None, thinned if gradients else None)
+        return run
+
+    def repeats(self, function: Callable[..., Any]) -> bool:
+        """False if further runs differ from the one last compared, and not for their draws."""
+        seen = self._seen
+        runs = (observe(function, self.snapshot, self.cotangents).values for _ in range(2))
+        return self.is_random or not any(
+            Difference(values[key], x) for values in runs for key, x in seen.items()
+        )
 
     def try_out(self, function: Callable[..., Any], is_built: bool = False) -> Verdict:
         """Runs it on copies of the arguments. It is built if a call compiles nothing."""
@@ -115,7 +145,7 @@ class CallJudge:
                 misfit = misfit or _wrong(
                     key, "type", f"is {_type(got)} where {_type(plain)} is right"
                 )
-            elif difference := Difference(got, plain):
+            elif difference := Difference(got, plain, self._roundings[key]):
                 differences[key] = difference
         if misfit:
             return misfit if self._keeps_its_type(misfit.mismatches[0].output) else _UNSTABLE
@@ -123,9 +153,11 @@ class CallJudge:
 
     def _settle(self, differences: Mapping[OutputKey, Difference]) -> Verdict:
         left, is_stable = dict(differences), True
-        for jitter in _jitters():
+        for count, jitter in enumerate(jitters()):
             if not left:
                 break
+            if count == 2 and is_stable:  # it may well be wrong, which is worth time and memory
+                self.snapshot = replace(self.snapshot, is_thorough=True)
             if (jittered := self._rerun(jitter, left)) is None:
                 is_stable = False
                 continue
@@ -147,13 +179,14 @@ class CallJudge:
         for key, _, _, *numbers in mismatches:
             got, want = (str(x) if isinstance(x, int) else f"{x:.7g}" for x in numbers)
             return Verdict("wrong result", f"{key} has {got} where {want} is right", (*mismatches,))
-        if any(left.values()):
-            return Verdict("undecided", "compiled, uncompiled and float64 results all differ")
-        if blurred := [
-            s for s in differences if s not in exact and self._is_blurred(s, differences[s])
-        ]:
-            return Verdict("undecided", f"rounding alone changes {blurred[0]} beyond recognition")
-        return RIGHT
+        unsettled = [key for key, difference in left.items() if difference]
+        blurred = [s for s in differences if s not in exact and self._is_blurred(s, differences[s])]
+        if not (unsettled or blurred):
+            return RIGHT
+        reason = "rounding alone changes {} beyond recognition"
+        reason = "compiled, uncompiled and float64 all differ in {}" if unsettled else reason
+        outputs = {*differences, *(key for key in self._seen if key.kind != "input")}
+        return undecided_in(sorted({*unsettled, *blurred}), len(outputs), reason)
 
     def _is_blurred(self, key: OutputKey, difference: Difference) -> bool:
         (error, size), share = difference.sizes(), difference.tolerance.blurred
@@ -166,7 +199,7 @@ class CallJudge:
 
     def _keeps_its_type(self, key: OutputKey) -> bool:
         """The length of a selection may turn on a rounding."""
-        return all(self._rerun(jitter, [key]) for jitter in _jitters())
+        return all(self._rerun(jitter, [key]) for jitter in jitters())
 
     def _rerun(
         self, compute: Arithmetic, only: Collection[OutputKey]
@@ -182,10 +215,10 @@ class CallJudge:
         return values if fits else None
 
 
-_UNSTABLE = Verdict("undecided", "other roundings give it other shapes, or make it raise")
+_UNSTABLE = Verdict("undecided", "other roundings give it other shapes, or cannot be tried")
 
 
-def _jitters() -> list[Jitter]:
+def jitters() -> list[Jitter]:
     return [Jitter(n, sign * size) for n, size in enumerate(_STRENGTHS) for sign in (1, -1)]
 
 

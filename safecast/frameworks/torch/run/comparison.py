@@ -10,19 +10,22 @@ import torch
 from torch import Tensor
 
 from safecast.frameworks.torch.run.arithmetic import is_inexact, typical
+from safecast.frameworks.torch.run.roundings import Rounding
 from safecast.frameworks.torch.run.snapshot import wide
 from safecast.judge import Mismatch, OutputKey
 from safecast.judge.tolerance import TOLERANCES
 
 _CHUNK = 2**18
 _MOST_ELEMENTS = 2**21
+_SMALL_SHARE = 0.01
+"""The most that an element may be off by for the sake of larger ones, where no sum joins them."""
 
 
-def _chunks(*tensors: Any) -> Iterator[list[Any]]:
+def _chunks(*tensors: Any, is_wide: bool = True) -> Iterator[list[Any]]:
     """Flat and widened, a little at a time, since a tensor may fill much of the memory."""
     flat = [x.reshape(-1) for x in tensors]
     for start in range(0, len(flat[0]), _CHUNK):
-        yield [x[start : start + _CHUNK].to(wide(x.dtype)) for x in flat]
+        yield [x[start : start + _CHUNK].to(wide(x.dtype) if is_wide else x.dtype) for x in flat]
 
 
 def _distance(one: Any, other: Any) -> Any:
@@ -36,15 +39,15 @@ def _distance(one: Any, other: Any) -> Any:
 class Difference:
     """Of one tensor. It starts with all elements, and each jittered run clears some."""
 
-    def __init__(self, got: Tensor, plain: Tensor) -> None:
-        self._got, self._plain = got, plain
-        self._unit = self._floor = 0.0
+    def __init__(self, got: Tensor, plain: Tensor, rounding: Rounding = Rounding.SUMS) -> None:
+        self._got, self._plain, self._rounding = got, plain, rounding
+        self._unit = self._floor = self._tiny = 0.0
         self.tolerance = tolerance = TOLERANCES[plain.device.type]["jittered roundings"]
         self._margin = tolerance.margin if plain.itemsize > 2 else tolerance.narrow_margin
         if is_inexact(plain):
             limits = torch.finfo(plain.dtype)
-            self._unit = tolerance.share(limits.eps, itemsize=plain.itemsize)
-            self._floor = self._unit * typical(plain) + limits.tiny
+            self._unit = tolerance.share(limits.eps, itemsize=plain.itemsize) if rounding else 0
+            self._floor, self._tiny = self._unit * typical(plain), limits.tiny
         self._places: Any = None
         self._slack: Any = None
         self.is_partial = False
@@ -53,10 +56,10 @@ class Difference:
     def __bool__(self) -> bool:
         if self._places is not None:
             return len(self._places) > 0
-        return any(
-            (_distance(got, plain) > self._least_slack(plain)).any()
-            for got, plain in _chunks(self._got, self._plain)
-        )
+        if not self._tiny:
+            return not torch.equal(self._got, self._plain)
+        pairs = _chunks(self._got, self._plain, is_wide=self._plain.dtype != torch.float32)
+        return any((_distance(got, plain) > self._least_slack(plain)).any() for got, plain in pairs)
 
     def allow_for(self, jittered: Tensor) -> None:
         """An element is explained if this run moved it about as far as the compiler did."""
@@ -67,7 +70,9 @@ class Difference:
             pooled = typical(one - other)
 
         def slack(plain: Tensor, moved: Any) -> Any:
-            return self._least_slack(plain) + self._margin * (_distance(moved, plain) + pooled)
+            return self._least_slack(plain, self._margin * pooled) + self._margin * _distance(
+                moved, plain
+            )
 
         if self._places is not None:
             plain = self._at(self._plain)
@@ -119,8 +124,13 @@ class Difference:
                 error, size = error + int(distance.count_nonzero()), size + len(plain)
         return math.sqrt(error), math.sqrt(size)
 
-    def _least_slack(self, plain: Tensor) -> Any:
-        return plain.abs().nan_to_num_(0, 0) * self._unit + self._floor if self._unit else 0.0
+    def _least_slack(self, plain: Tensor, noise: float = 0) -> Any:
+        if not self._tiny:
+            return 0.0
+        sizes, floor = plain.abs().nan_to_num_(0, 0), self._floor + noise
+        if self._rounding < Rounding.SUMS:
+            floor = (sizes * max(_SMALL_SHARE, 8 * self._unit)).clamp_(max=floor)
+        return sizes * self._unit + floor + self._tiny
 
     def _at(self, tensor: Tensor) -> Any:
         return tensor.reshape(-1)[self._places].to(wide(tensor.dtype))

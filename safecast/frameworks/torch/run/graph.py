@@ -13,10 +13,8 @@ from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import SYMBOLS
 from safecast.frameworks.torch.ir.fx_view import example, graph_modules, line_of, node_name
 
-# The rest may hold the user's tensors.
-_KEPT_META = ("example_value", "stack_trace")
 _PURE_PACKAGES = {"_operator", "builtins", "einops", "math", "operator", "torch"}
-_PURE_NAMESPACES = {
+PURE_NAMESPACES = {
     "aten", "mkl", "mkldnn", "onednn", "prims", "quantized", "quantized_decomposed", "torchvision",
 }  # fmt: skip
 _PURE_HIGHER_ORDER = {
@@ -25,22 +23,6 @@ _PURE_HIGHER_ORDER = {
     "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled",
 }  # fmt: skip
 _EFFECTS = {"_print", "backward", "manual_seed", "print", "register_hook", "set_rng_state"}
-
-
-def copy_of(module: GraphModule) -> Any:
-    """Inductor changes the graph that it is given."""
-    graph = torch.fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    parts = {}
-    for node in graph.nodes:
-        node.type = None
-        node.meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
-        if node.op in ("get_attr", "call_module"):
-            part = module
-            for name in node.target.split("."):
-                part = getattr(part, name)
-            parts[node.target] = copy_of(part) if isinstance(part, torch.fx.GraphModule) else part
-    return torch.fx.GraphModule(parts, graph)
 
 
 def operations(module: GraphModule) -> Iterator[Any]:
@@ -78,7 +60,7 @@ def _is_pure(node: Node) -> bool:
         return (
             node_name(node) in _PURE_HIGHER_ORDER
             if is_higher_order
-            else (namespace in _PURE_NAMESPACES)
+            else (namespace in PURE_NAMESPACES)
         )
     package = _package(node.target)
     return package[0] in _PURE_PACKAGES and "distributed" not in package

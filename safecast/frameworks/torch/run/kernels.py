@@ -1,7 +1,9 @@
-"""Judges eager kernels by the same ops in float64, on operands without gaps and without oneDNN."""
+"""Judges eager kernels by an independent route: on operands without gaps, in float64, which oneDNN
+lacks, and by a formula where the kernel is fused."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -11,12 +13,12 @@ import torch
 
 from safecast._errors import Inconclusive
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.ir.calls import flattened, op_name
+from safecast.frameworks.torch.ir.calls import flattened, named_arguments, op_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.arithmetic import is_inexact
-from safecast.frameworks.torch.run.program import ATTENTION
 from safecast.frameworks.torch.run.snapshot import copies, wide
 from safecast.frameworks.torch.run.worker import RaisesUncompiled
+from safecast.frameworks.torch.run.written_out import FORMULAS
 from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict
 from safecast.judge.tolerance import TOLERANCES
 
@@ -26,6 +28,9 @@ _IDLE = re.compile(
     r"clone|fill|zero|lift_fresh_copy|_to_copy|nextafter|nan_to_num|frexp|equal|allclose)_?$"
 )
 _NO_UNIQUE_ANSWER = re.compile(r"eig|svd|(?<![a-z])qr|_lu|ldl|lstsq|_ctc_loss|mkldnn")
+_LINEAR = re.compile(r"mm$|^convolution|^sum|_add$|embedding|attention")
+"""Their errors shrink with their results."""
+_STEP = 8
 _JITTERED_RUNS, _TOLERANCE = 3, TOLERANCES["cpu"]["float64 kernel"]
 
 
@@ -39,13 +44,42 @@ def computes(op: Operator) -> bool:
 
 
 class _Plainly(private.DispatchMode):  # type: ignore[misc]
-    """Attention has one kernel for all dtypes, so it is written out."""
-
     def __torch_dispatch__(
         self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        written_out = op_name(op) == ATTENTION and private.reference_decomposition(op)
-        return (written_out or op)(*args, **(kwargs or {}))
+        result = op(*args, **(kwargs or {}))
+        if op_name(op) in FORMULAS and not private.schema(op).is_mutable:
+            given = named_arguments(op, args, kwargs or {})
+            with contextlib.suppress(NotImplementedError):
+                overwrite(result, FORMULAS[op_name(op)]({k: widened(x) for k, x in given.items()}))
+        return result
+
+
+def overwrite(result: Any, exact: Sequence[Any]) -> None:
+    """With the exact values, but no number gives way to NaN or inf."""
+    for ours, right in comparable(flattened([result]), exact):
+        right = right.to(ours.dtype)
+        ours.detach().copy_(
+            torch.where(right.isfinite(), right, ours) if is_inexact(ours) else right
+        )
+
+
+def comparable(got: Sequence[Any], exact: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Beside floats, integers are the places of ties or a workspace, and so may be the shapes."""
+    has_floats = any(map(is_inexact, got))
+    pairs = [pair for pair in zip(got, exact, strict=True) if all(map(torch.is_tensor, pair))]
+    return [(x, y) for x, y in pairs if x.shape == y.shape and is_inexact(x) == has_floats]
+
+
+def widened(x: Any, generator: Any = None) -> Any:
+    """With a generator, each float is moved by a few units of its last place."""
+    if not torch.is_tensor(x):
+        return wide(x) if isinstance(x, torch.dtype) else x
+    exact = x.detach().to(wide(x.dtype), memory_format=torch.contiguous_format, copy=True)
+    if generator and is_inexact(x):
+        steps = torch.randint(-1, 2, x.shape, generator=generator, dtype=torch.int8, device="cpu")
+        exact *= 1 + steps.double() * (torch.finfo(x.dtype).eps * (_STEP if x.itemsize > 2 else 1))
+    return exact
 
 
 def results_of(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
@@ -55,20 +89,9 @@ def results_of(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]
 
 
 def reference(function: Callable[..., Any], inputs: Sequence[Any], seed: int = 0) -> list[Any]:
-    """With a seed, each float is first moved by up to a unit of its last place."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def widened(x: Any) -> Any:
-        if not torch.is_tensor(x):
-            return x
-        exact = x.detach().to(wide(x.dtype), memory_format=torch.contiguous_format, copy=True)
-        if seed and is_inexact(x):
-            steps = torch.randint(-1, 2, x.shape, generator=generator, dtype=torch.int8)
-            exact *= 1 + steps.double() * torch.finfo(x.dtype).eps
-        return exact
-
+    generator = torch.Generator().manual_seed(seed) if seed else None
     with torch.backends.mkldnn.flags(enabled=False), _Plainly():
-        return results_of(function, [widened(x) for x in inputs])
+        return results_of(function, [widened(x, generator) for x in inputs])
 
 
 def judge(function: Callable[..., Any], inputs: Sequence[Any], ops: Sequence[str]) -> Verdict:
@@ -80,32 +103,32 @@ def judge(function: Callable[..., Any], inputs: Sequence[Any], ops: Sequence[str
     if any(map(_NO_UNIQUE_ANSWER.search, ops)):
         raise Inconclusive("an eager kernel with more than one right answer")
     is_plain = all(x.dtype == wide(x.dtype) and x.is_contiguous() for x in tensors)
-    if is_plain and ATTENTION not in ops:
+    if is_plain and FORMULAS.keys().isdisjoint(ops):
         raise Inconclusive("an eager kernel on integers or float64, which has no wider form")
     try:
-        return _compare(got, functools.partial(reference, function, inputs), tensors, ops)
+        return compare(got, functools.partial(reference, function, inputs), tensors, ops)
     except (RuntimeError, IndexError, ValueError, TypeError):
         raise Inconclusive("an eager kernel that does not run in float64") from None
 
 
-def _compare(
-    got: list[Any], run: Callable[[int], list[Any]], inputs: list[Any], ops: Sequence[str]
+def compare(
+    got: list[Any], run: Callable[[int], Sequence[Any]], inputs: list[Any], ops: Sequence[str]
 ) -> Verdict:
-    exact = run(0)
+    """`run` gives the reference's results, on operands that a seed other than 0 moves."""
     jittered = functools.cache(lambda: [run(seed + 1) for seed in range(_JITTERED_RUNS)])
-    has_floats = any(map(is_inexact, got))
-    for n, (ours, right) in enumerate(zip(got, exact, strict=True)):
-        # Beside floats, integers are the places of ties or a workspace, and so may be the shapes.
-        if ours.shape != right.shape or not ours.numel() or (has_floats and not is_inexact(ours)):
+    for ours, right in comparable(got, run(0)):
+        n = next(n for n, x in enumerate(got) if x is ours)
+        if not ours.numel() or not (wrong := _far(ours, right, inputs, ops)).any():
             continue
-        wrong = _far(ours, right, inputs, ops)
-        for other in jittered() if wrong.any() else ():
+        for other in jittered():
             if other[n].shape != right.shape:
-                return RIGHT
+                return Verdict("undecided", "rounding changes the shape of its result")
             if is_inexact(ours):
-                moved = _TOLERANCE.margin * (other[n] - right).abs().nan_to_num(torch.inf).max()
+                moved = _TOLERANCE.margin * (other[n] - right).abs().nan_to_num(torch.inf)
+                moved = moved if all(map(_is_pointwise, ops)) else moved[right.isfinite()].max()
                 is_finite_alike = other[n].to(ours.dtype).isfinite() == right.isfinite()
-                wrong &= ~((ours - right).abs() <= moved) | ~ours.isfinite() & is_finite_alike
+                is_far = ~((ours - right).abs() <= moved)
+                wrong &= torch.where(ours.isfinite(), is_far, is_finite_alike)
             else:
                 wrong &= other[n] == right
         if wrong.any():
@@ -123,15 +146,28 @@ def _far(ours: Any, right: Any, inputs: list[Any], ops: Sequence[str]) -> Any:
         return ours != right
     floats = [x for x in (*inputs, ours) if is_inexact(x)]
     limits = min((torch.finfo(x.dtype) for x in floats), key=lambda each: -each.eps)
-    is_number = right.to(ours.dtype).isfinite()
-    scale = float(right.abs().where(is_number, 0).max())
-    allowed = _TOLERANCE.share(limits.eps) * scale + 4 * limits.eps
-    if not all(map(_is_pointwise, ops)):  # a sum of squares may overflow on its way
-        largest = max((float(x.abs().max()) for x in floats[:-1] if x.numel()), default=0)
-        if not largest < torch.finfo(ours.dtype).max ** 0.4:
-            is_number &= ours.isfinite()
-    return is_number & ~((ours - right).abs() <= allowed)
+    is_number, is_pointwise = right.to(ours.dtype).isfinite(), all(map(_is_pointwise, ops))
+    sizes = right.abs().masked_fill_(~is_number, 0)
+    floor = limits.tiny if all(map(_LINEAR.search, ops)) else limits.eps
+    allowed = _TOLERANCE.share(limits.eps) * (sizes if is_pointwise else sizes.max()) + 4 * floor
+    far = ~((ours - right).abs() <= allowed) & is_number
+    if not is_pointwise and far.any():  # a sum of squares may overflow on its way
+        largest = (x.abs().max() for x in floats[:-1] if x.numel())
+        if not all(size < torch.finfo(ours.dtype).max ** 0.4 for size in largest):
+            far &= ours.isfinite()
+    return far
 
 
+@functools.cache
 def _is_pointwise(name: str) -> bool:
     return any(torch.Tag.pointwise in op.tags for op in private.overloads(name))
+
+
+def kind_of(value: Any) -> Any:
+    """Of an argument: what may send a kernel down another path."""
+    if torch.is_tensor(value):
+        order = sorted(range(value.dim()), key=value.stride().__getitem__)
+        return value.dtype, value.numel().bit_length(), value.is_contiguous(), *order
+    if type(value) is float:
+        return value > 0, value < 0
+    return min(value, 4) if type(value) is int else str(value)

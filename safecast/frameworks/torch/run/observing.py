@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -13,10 +14,19 @@ import torch
 from torch import Tensor
 
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.run.snapshot import Snapshot, address, copies, same_bits, span
+from safecast.frameworks.torch.run.snapshot import (
+    Snapshot,
+    address,
+    copies,
+    same_bits,
+    span,
+    tangent_of,
+)
 from safecast.judge import OutputKey
 
 Cotangents = Mapping[OutputKey, Any] | Literal["made up"] | None
+Thinning = Callable[[OutputKey, Any], Any]
+"""Gets each gradient as soon as it is there, and may give a tensor to be kept in its place."""
 
 
 @dataclass
@@ -35,18 +45,24 @@ def observe(
     *,
     widen: bool = False,
     within: Any = None,
+    thinned: Thinning | None = None,
 ) -> Observation:
     """`within` is a context for the forward pass, and again for the backward pass."""
     within = within or contextlib.nullcontext()
     with snapshot.modes():
-        inputs, leaves = copies(snapshot.arguments, widen=widen)
+        inputs, leaves = copies(snapshot.arguments, widen=widen, shared=snapshot.shared)
+        if thinned:
+            for n, leaf in leaves.items():
+                leaf.register_hook(functools.partial(thinned, OutputKey("gradient", n)))
         with snapshot.casting(), within:
             returned = function(*inputs)
         live = outputs_of(inputs, returned)
         results = {key for key in live if key.kind == "result"}
         seen = Observation({}, _overlaps(live), {s for s in results if live[s].requires_grad})
-        for key in live if only is None else live.keys() & only:
+        for key in live if only is None or private.is_in_dual_level() else live.keys() & only:
             value = live[key]
+            if (tangent := tangent_of(value)) is not None and key.kind == "result":
+                seen.values[OutputKey("tangent", key.number)] = tangent.detach()
             if key.kind == "input" and same_bits(value, snapshot.arguments[key.number]):
                 value = snapshot.arguments[key.number]  # lets the copy go
             seen.values[key] = value.detach()
@@ -54,7 +70,7 @@ def observe(
         wanted = {key: leaf for key, leaf in wanted.items() if only is None or key in only}
         if cotangents and wanted and snapshot.has_grad:
             if cotangents == "made up":
-                cotangents = {s: _made_up(live[s], s.number) for s in sorted(seen.differentiable)}
+                cotangents = {s: made_up(live[s], s.number) for s in sorted(seen.differentiable)}
             seen.values.update(_gradients(live, cotangents, wanted, within))
     return seen
 
@@ -90,7 +106,7 @@ def _overlaps(live: Mapping[OutputKey, Any]) -> set[tuple[OutputKey, OutputKey]]
     }
 
 
-def _made_up(result: Any, seed: int) -> Any:
+def made_up(result: Any, seed: int) -> Any:
     """Small whole numbers, which every dtype holds."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(1, 5, result.shape, generator=generator, dtype=torch.int8, device="cpu")

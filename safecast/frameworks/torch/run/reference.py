@@ -11,22 +11,28 @@ import torch
 from torch.fx import GraphModule, Node
 
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.ir.calls import op_name
+from safecast.frameworks.torch.ir.calls import flattened, op_name
 from safecast.frameworks.torch.ir.fx_view import node_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run import inductor_random
 from safecast.frameworks.torch.run.arithmetic import in_float64, plainly
 from safecast.frameworks.torch.run.draws import Draws, may_draw
-from safecast.frameworks.torch.run.observing import Cotangents, Observation, observe
-from safecast.frameworks.torch.run.snapshot import Snapshot, address
+from safecast.frameworks.torch.run.observing import Cotangents, Observation, Thinning, observe
+from safecast.frameworks.torch.run.roundings import Roundings
+from safecast.frameworks.torch.run.snapshot import Snapshot, address, written_by
 from safecast.judge import OutputKey
+from safecast.self_check.limits import Limits
 
-_SPARE_BYTES = 2**27
+_SPARE_BYTES, _LARGE = 2**27, 2**17
 Arithmetic = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 
 
+class WritesToShared(Exception):
+    """The run was stopped before it changed an argument that it shares with the caller."""
+
+
 class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
-    """For one use. It raises NotImplementedError rather than take far more memory."""
+    """For one use. It raises NotImplementedError past its limits."""
 
     supports_higher_order_operators = True
 
@@ -43,31 +49,45 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
         self.draws = Draws(snapshot.random_state)
         self._is_dropout = False
         self._passed_on: set[int] = set()
-        self.has_drawn = False
+        self.has_drawn, self.roundings = False, Roundings()
+        self.writes_to_inputs, self._inputs = False, set[int]()
+        self._limits = Limits(snapshot.is_thorough)
         self.may_be_copied: set[OutputKey] = set()
         """Inputs that a dropout returned as they were, which torch does not promise."""
 
     def observe(
-        self, cotangents: Cotangents, only: Collection[OutputKey] | None = None
+        self,
+        cotangents: Cotangents,
+        only: Collection[OutputKey] | None = None,
+        thinned: Thinning | None = None,
     ) -> Observation:
-        widen = self._compute is in_float64
-        return observe(self._run, self._snapshot, cotangents, only, widen=widen, within=self)
+        snapshot, widen = self._snapshot, self._compute is in_float64
+        self._limits.need_bytes(snapshot.copied_bytes)
+        run = self._run if cotangents or snapshot.is_thorough else self._run_saving_nothing
+        return observe(run, snapshot, cotangents, only, widen=widen, within=self, thinned=thinned)
+
+    def _run_saving_nothing(self, *inputs: Any) -> Any:
+        if private.differentiates_within(self._module):
+            return self._run(*inputs)
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x):
+            return self._run(*inputs)
 
     def _run(self, *inputs: Any) -> Any:
         tensors = {n: address(x) for n, x in enumerate(inputs) if torch.is_tensor(x)}
-        returned = self._interpret(self._module, *inputs)
+        self._inputs = set(tensors.values())
+        returned = self.interpret(self._module, *inputs)
         self.may_be_copied = {
             OutputKey("input", n) for n in tensors if tensors[n] in self._passed_on
         }
         return returned
 
-    def _interpret(self, module: GraphModule, *inputs: Any) -> Any:
+    def interpret(self, module: GraphModule, *inputs: Any) -> Any:
         return _NodeByNode(module, self._run_node).run(*inputs)
 
     def _run_node(self, node: Node, arguments: Any, options: Any) -> Any:
         name = node_name(node)
         if name == "tag_activation_checkpoint":  # only a hint for the partitioner
-            return self._interpret(*arguments)
+            return self.interpret(*arguments)
         is_in_place = options.get("inplace") or (name == "dropout" and any(arguments[3:]))
         self._is_dropout = (name == "dropout" or "attention" in name) and not is_in_place
         result = node.target(*arguments, **options)
@@ -79,6 +99,22 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
         self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         options = kwargs or {}
+        self._limits.need_seconds()
+        if private.is_operator(op) and (written := written_by(op, args, options)):
+            self._before_writing(op, written, args)
+        result = self._dispatch(op, args, options)
+        self.roundings.note(op, args, options, result)
+        if any(torch.is_tensor(x) and x.numel() > _LARGE for x in flattened([result])):
+            self._limits.need_bytes(0)
+        return result
+
+    def _before_writing(self, op: Operator, written: list[Any], arguments: Sequence[Any]) -> None:
+        places = {address(x) for x in written if private.has_memory(x)}
+        self.writes_to_inputs |= bool(places & self._inputs)
+        if places & self._snapshot.shared:
+            raise WritesToShared
+
+    def _dispatch(self, op: Operator, args: Any, options: Any) -> Any:
         if not private.is_operator(op):  # a branch or a loop
             return op(*map(self._within, args), **options)
         if may_draw(op):
@@ -105,7 +141,7 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
 
     def _run_part(self, module: GraphModule, *inputs: Any) -> Any:
         with self:
-            return self._interpret(module, *inputs)
+            return self.interpret(module, *inputs)
 
 
 def _is_huge_broadcast(arguments: Sequence[Any]) -> bool:

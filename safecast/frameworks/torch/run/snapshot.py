@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from safecast.frameworks.torch import private
+from safecast.frameworks.torch.ir.calls import flattened, named_arguments
+from safecast.frameworks.torch.private import Operator
+from safecast.self_check.limits import Limits
 
-_SMALL_BYTES = 2**20
+_SMALL_BYTES, _MOST_COPIED_BYTES = 2**20, 2**25
 _LINE_BYTES = 64
 
 
@@ -28,6 +33,23 @@ class Snapshot:
     is_inference: bool = field(default_factory=torch.is_inference_mode_enabled)
     autocast: Any = field(default_factory=_autocast_dtype)
     random_state: Any = field(default_factory=torch.get_rng_state)
+    is_thorough: bool = True
+    """Else runs have tight limits, and share the large arguments that nothing writes to."""
+    may_share: bool = True
+
+    @functools.cached_property
+    def shared(self) -> set[int]:
+        """The addresses of the storages that are not copied."""
+        if self.is_thorough or not self.may_share:
+            return set()
+        tensors = (x for x in self.arguments if torch.is_tensor(x) and x.nbytes > _SMALL_BYTES)
+        sizes = {address(x): x.nbytes for x in tensors}
+        return set(sizes) if sum(sizes.values()) > _MOST_COPIED_BYTES else set()
+
+    @property
+    def copied_bytes(self) -> int:
+        tensors = filter(torch.is_tensor, self.arguments)
+        return sum(x.nbytes for x in tensors if address(x) not in self.shared)
 
     @property
     def needs_gradients(self) -> bool:
@@ -51,6 +73,7 @@ class Snapshot:
     def kept(self) -> Snapshot:
         """For later, when the arguments may have changed. Large parameters are not copied."""
         small = [None if is_large_parameter(x) else x for x in self.arguments]
+        Limits(self.is_thorough).need_bytes(sum(x.nbytes for x in small if torch.is_tensor(x)))
         pairs = zip(self.arguments, copies(small)[0], strict=True)
         return replace(self, arguments=[x if copy is None else copy for x, copy in pairs])
 
@@ -115,15 +138,19 @@ def wide(dtype: torch.dtype) -> Any:
     )
 
 
-def copies(arguments: Sequence[Any], *, widen: bool = False) -> tuple[list[Any], dict[int, Any]]:
+def copies(
+    arguments: Sequence[Any], *, widen: bool = False, shared: Collection[int] = ()
+) -> tuple[list[Any], dict[int, Any]]:
     """With their strides, overlaps and need of gradients; and the leaves, by position."""
     groups = defaultdict(list)
     for n, x in enumerate(arguments):
         if torch.is_tensor(x):
             groups[address(x) if x.numel() else -n - 1].append(n)
     made, leaves = list(arguments), {}
-    for group in groups.values():
-        storage = _copy_storage([arguments[n] for n in group], widen)
+    for place, group in groups.items():
+        storage = arguments[group[0]].untyped_storage()
+        if widen or place not in shared:
+            storage = _copy_storage([arguments[n] for n in group], widen)
         for n in group:
             x = arguments[n]
             made[n] = torch.empty(0, dtype=wide(x.dtype) if widen else x.dtype, device="cpu")
@@ -133,7 +160,35 @@ def copies(arguments: Sequence[Any], *, widen: bool = False) -> tuple[list[Any],
                 if not x.is_leaf:
                     with torch.enable_grad():
                         made[n] = _Derived.apply(made[n])
+            if (tangent := tangent_of(x)) is not None:
+                made[n] = forward_ad.make_dual(made[n], tangent.to(made[n].dtype, copy=True))
     return made, leaves
+
+
+def tangent_of(value: Any) -> Any:
+    is_possible = private.is_in_dual_level() and torch.is_tensor(value)
+    return forward_ad.unpack_dual(value).tangent if is_possible else None
+
+
+def written_by(op: Operator, arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
+    if not (names := _written_names(op)):
+        return []
+    given = named_arguments(op, arguments, options)
+    if "running_mean" in names and given.get("training") is False:
+        return []
+    return [x for x in flattened(map(given.get, names)) if torch.is_tensor(x)]
+
+
+@functools.cache
+def _written_names(op: Operator) -> list[str]:
+    """The schema of a batch norm does not tell that it updates its statistics."""
+    is_forward = not any(word in op.name() for word in ("backward", "no_training", "no_update"))
+    return [
+        p.name
+        for p in private.schema(op).arguments
+        if (p.alias_info and p.alias_info.is_write)
+        or (p.name.startswith("running_") and is_forward)
+    ]
 
 
 def _copy_storage(tensors: Sequence[Any], widen: bool) -> Any:
@@ -153,6 +208,8 @@ def _copy_storage(tensors: Sequence[Any], widen: bool) -> Any:
 def same_bits(one: Any, other: Any) -> bool:
     if (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
+    if one.is_set_to(other):
+        return True
     if one.is_floating_point():
         bits = getattr(torch, f"int{8 * one.itemsize}")
         one, other = one.detach().view(bits), other.detach().view(bits)

@@ -10,9 +10,9 @@ import torch
 from torch.fx import GraphModule
 
 from safecast.frameworks.torch import private, tap
-from safecast.frameworks.torch.ir.fx_view import graph_modules
+from safecast.frameworks.torch.ir.fx_view import copy_of, graph_modules
 from safecast.frameworks.torch.private import Operator
-from safecast.frameworks.torch.run.graph import copy_of, is_dynamic
+from safecast.frameworks.torch.run.graph import is_dynamic
 from safecast.frameworks.torch.run.snapshot import address
 from safecast.frameworks.torch.run.switches import NO_REWRITES
 

@@ -12,47 +12,41 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from safecast._errors import KnownFaultError, error_summary
-from safecast._events import fail_open
-from safecast.adapter import Detach
 from safecast.frameworks.torch import private, tap
+from safecast.frameworks.torch.ir.fx_view import copy_of
 from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.run import graph, variants
-from safecast.frameworks.torch.run.backward import BackwardPass, Gradients
+from safecast.frameworks.torch.run.backward import BackwardPass, Gradients, differentiable_gradients
 from safecast.frameworks.torch.run.call_judge import CallJudge, is_compilers
 from safecast.frameworks.torch.run.draws import Draws
 from safecast.frameworks.torch.run.fork_trial import crash_in_fork
+from safecast.frameworks.torch.run.non_finite import Lookout
 from safecast.frameworks.torch.run.observing import Cotangents, observe, outputs_of, zeros_for
 from safecast.frameworks.torch.run.snapshot import (
     Snapshot,
     is_constant,
     is_large_parameter,
     is_ordinary,
+    tangent_of,
 )
 from safecast.frameworks.torch.run.variants import UNCOMPILED
-from safecast.judge import RIGHT, OutputKey, Verdict
+from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict
 from safecast.self_check.check import ZERO_SIGN, SelfCheck, Variants
 
-
-def check_programs(self_check: SelfCheck) -> Detach:
-    def compile(request: tap.CompileRequest) -> Function:
-        checked: CheckedGraph | None = None
-        with fail_open("this graph of torch.compile with the self-check"):
-            checked = CheckedGraph(self_check, request)
-        return checked.compile(request.build) if checked is not None else request.build()
-
-    return tap.attach(compile, self_check.count_unchecked)
+_LOOK_SECONDS = 2e-6
 
 
 class CheckedGraph:
     def __init__(self, self_check: SelfCheck, request: tap.CompileRequest) -> None:
         module, options = request.module, request.options
         self._self_check, self._options = self_check, options
-        self._module = graph.copy_of(module)
+        self._module = copy_of(module)
         self._why_unchecked = graph.why_unchecked(self._module)
         self._draws_as_inductor = not private.inductor_option("fallback_random", options)
         identity, name = graph.fingerprint(module, request.inputs, options), private.compiled_name()
@@ -70,7 +64,10 @@ class CheckedGraph:
             functools.partial(variants.variant_of, self._module, options)
         )
         self._function = self._variant(self._forward.variant)
-        self._wake = 0.0
+        self._wake, self._has_met_tangents = 0.0, False
+        self._lookout, self._checks = Lookout(), 0
+        self._is_repeatable = False
+        """A check has seen that it neither draws random numbers nor changes an input."""
         self._failure: Verdict | None = None
         """Why there is no compiled function."""
 
@@ -108,16 +105,41 @@ class CheckedGraph:
                 raise
 
     def _route(self) -> Function:
+        if private.is_in_dual_level() and not self._has_met_tangents:
+            return self._call
+        if self._forward.is_watched:
+            return self._call_and_look
         if time.monotonic() >= self._wake:
             return self._call
         self._forward.count_call()
         return self._function
 
+    def _call_and_look(self, *arguments: Any) -> Any:
+        """A call that first gives NaN or inf is checked, and made again if it has left no trace."""
+        check, checks = self._forward, self._checks
+        if time.monotonic() >= self._wake:
+            returned = self._call(*arguments)
+        else:
+            check.count_call()
+            returned = self._function(*arguments)
+        start = time.perf_counter()
+        is_alarming = self._lookout.sees_in(returned) and checks == self._checks
+        check.pay_for_look(time.perf_counter() - start + _LOOK_SECONDS)
+        if not is_alarming or check.is_over:
+            return returned
+        check.urge()
+        self._backward.urge()
+        self._wake = 0
+        return self._call(*arguments) if self._is_repeatable else returned
+
     def _call(self, *arguments: Any) -> Any:
         if private.has_fake(arguments):  # DDP's optimizer learns the strides of results so
             return (self._module if self._forward.variant else self._function)(*arguments)
         with self._lock, private.unprofiled():
-            snapshot = Snapshot(arguments)
+            snapshot = Snapshot(arguments, is_thorough=self._self_check.is_thorough)
+            if not self._has_met_tangents and any(tangent_of(x) is not None for x in arguments):
+                self._has_met_tangents = True
+                self._forward.urge()
             is_due, checks_gradients = self._plan(snapshot)
             if is_due or self._failure:
                 self._check(snapshot)
@@ -151,9 +173,17 @@ class CheckedGraph:
         judge = functools.cache(functools.partial(self._judge, snapshot))
         cotangents = "made up" if self._self_check.is_on_demand else None
         with self._forward.crash_marker("call"):
-            cures = self._variants(snapshot, lambda: judge("made up"))
-            judges = [lambda: self._rehearse(judge(cotangents))]
-            self._forward.judge(judges, cures, is_fatal=lambda: self._is_fatal(snapshot, None))
+            thorough = functools.partial(
+                self._judge, replace(snapshot, is_thorough=True), "made up"
+            )
+            cures = self._variants(snapshot, functools.cache(thorough))
+            self._checks += 1
+            self._forward.judge(
+                [lambda: self._rehearse(judge(cotangents))],
+                cures,
+                is_fatal=lambda: self._is_fatal(snapshot, None),
+                repeats=lambda: judge(cotangents).repeats(self._function),
+            )
 
     def _is_fatal(self, snapshot: Snapshot, cotangents: Cotangents) -> str | None:
         return crash_in_fork(lambda: self._judge(snapshot, cotangents), in_new_thread=True)
@@ -161,6 +191,7 @@ class CheckedGraph:
     def _rehearse(self, judge: CallJudge) -> Verdict:
         snapshot, cotangents = judge.snapshot, judge.cotangents
         function, is_built = self._function, not self._forward.variant
+        self._is_repeatable = not (judge.is_random or judge.writes_to_inputs)
         verdict = self._failure or self._crash(function, snapshot)
         verdict = verdict or judge.unless_harmful(judge.try_out(function, is_built))
         unsigned = snapshot.without_negative_zeros() if verdict.mismatches else None
@@ -178,6 +209,8 @@ class CheckedGraph:
 
     def _variants(self, snapshot: Snapshot, judge: Callable[[], CallJudge]) -> Variants:
         names = [*variants.COMPILED, UNCOMPILED]
+
+        snapshot = replace(snapshot, is_thorough=True)
 
         def is_right(name: str) -> bool:
             function = self._variant(name)
@@ -212,7 +245,11 @@ class CheckedGraph:
             results = {}
             if not torch.equal(torch.get_rng_state(), kept.random_state):
                 results = {s: x.detach().clone() for s, x in outputs_of((), returned).items()}
-            review = functools.partial(self._review, function, kept, _sums(kept), results)
+            # The inputs themselves, with their history, in case it is differentiated twice.
+            live = [
+                (x, private.version_of(x) if _is_versioned(x) else 0) for x in snapshot.arguments
+            ]
+            review = functools.partial(self._review, function, kept, _sums(kept), results, live)
             backward.intercept(snapshot.arguments, returned, review)
         return returned
 
@@ -222,18 +259,33 @@ class CheckedGraph:
         snapshot: Snapshot,
         sums: list[str],
         results: Mapping[OutputKey, torch.Tensor],
+        live: list[tuple[Any, int]],
         cotangents: Gradients,
         run: Callable[[], Gradients],
     ) -> Gradients | None:
         """`results` are those of the forward pass, if it drew random numbers."""
         got: Gradients = {}
-        backward_judge = functools.cache(functools.partial(self._judge, snapshot, cotangents))
+        replayed: Gradients = {}
+        backward_judge = functools.cache(lambda: self._judge(snapshot, cotangents, got))
         is_fatal = functools.partial(self._is_fatal, snapshot, cotangents)
         error: Exception | None = None
 
+        def by_history() -> Verdict:
+            is_stale = any(_is_versioned(x) and private.version_of(x) != n for x, n in live)
+            if results or is_stale or not (live and self._is_repeatable):
+                raise NotImplementedError("it is to be differentiated again")
+            replayed.update(
+                differentiable_gradients(self._module, snapshot, [x for x, _ in live], cotangents)
+            )
+            for key, gradient in replayed.items():
+                if gradient.requires_grad and not private.has_own_history(got.get(key)):
+                    detail = f"{key} cannot be differentiated again"
+                    return Verdict("wrong result", detail, (Mismatch(key, "differentiability"),))
+            raise NotImplementedError("it is to be differentiated again")
+
         def by_plain_run() -> Verdict:
             if torch.is_grad_enabled():
-                raise NotImplementedError("it is to be differentiated again")
+                return by_history()
             if _sums(snapshot) != sums:
                 raise NotImplementedError("a parameter changed after the forward pass")
             if any(key.kind == "unknown" for key in cotangents):
@@ -259,27 +311,44 @@ class CheckedGraph:
                 error = raised
             with self._lock, private.unprofiled():
                 cures = self._variants(snapshot, backward_judge)
-                if function is not self._function:  # an earlier backward pass has healed it
+                if torch.is_grad_enabled():
+                    cures = self._uncompiled()
+                elif function is not self._function:  # an earlier backward pass has healed it
                     cures = Variants([self._forward.variant], lambda _: True, self._use)
                 try:
-                    verdict = self._backward.judge([by_plain_run], cures, self._forward, is_fatal)
+                    verdict = self._backward.judge(
+                        [by_plain_run],
+                        cures,
+                        self._forward,
+                        is_fatal,
+                        lambda: bool(replayed) or backward_judge().repeats(function),
+                    )
                 except KnownFaultError:
                     self._wake = 0  # so that each later call raises too
                     raise
+        live.clear()
         if verdict and verdict.is_wrong and self._self_check.heals:
-            return backward_judge().plain.values
+            return replayed or backward_judge().plain.values
         if error:
             raise error
         return None
 
-    def _judge(self, snapshot: Snapshot, cotangents: Cotangents) -> CallJudge:
+    def _judge(
+        self, snapshot: Snapshot, cotangents: Cotangents, gradients: Gradients | None = None
+    ) -> CallJudge:
         draws = self._draws_as_inductor
-        return CallJudge(self._module, snapshot, cotangents, draws_as_inductor=draws)
+        return CallJudge(
+            self._module, snapshot, cotangents, draws_as_inductor=draws, gradients=gradients
+        )
 
     def _crash(self, function: Function, snapshot: Snapshot) -> Verdict | None:
         run = functools.partial(observe, function, snapshot, "made up")
         crash = self._may_kill and crash_in_fork(run, in_new_thread=True)
         return Verdict("crash", f"running it is fatal: {crash}") if crash else None
+
+
+def _is_versioned(value: Any) -> bool:
+    return torch.is_tensor(value) and not value.is_inference()
 
 
 def _sums(snapshot: Snapshot) -> list[str]:

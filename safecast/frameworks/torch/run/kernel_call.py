@@ -1,0 +1,174 @@
+"""One live call of a kernel: what a check of it costs, its verdict, and the routes that heal it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from safecast.frameworks.torch.guard.eager import call_by_name
+from safecast.frameworks.torch.guard.remedies.kernels import Arguments
+from safecast.frameworks.torch.ir.calls import flattened, op_name
+from safecast.frameworks.torch.private import Operator
+from safecast.frameworks.torch.run import kernels, residuals
+from safecast.frameworks.torch.run.arithmetic import is_inexact
+from safecast.frameworks.torch.run.comparison import Difference
+from safecast.frameworks.torch.run.snapshot import is_ordinary, wide
+from safecast.frameworks.torch.run.written_out import FORMULAS, LAST_RESORTS
+from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict
+from safecast.self_check.limits import Limits
+
+CONTIGUOUS, EXACT = "contiguous", "float64"
+_FEW_BYTES, _ROWS, _COLUMNS = 2**24, 32, 256
+_COPIES = 3
+"""Of each value in float64, which a comparison holds at once."""
+_BY_BATCH = {
+    "bmm": ("self", "mat2"),
+    "convolution": ("input",),
+    "_scaled_dot_product_flash_attention_for_cpu": ("query", "key", "value", "attn_mask"),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (
+        "grad_out", "query", "key", "value", "out", "logsumexp", "attn_mask",
+    ),
+}  # fmt: skip
+"""The operands whose first axis is that of the results too."""
+
+
+def bytes_for(name: str, given: Arguments) -> int:
+    """Of its operands in float64, and of what the reference unfolds them to."""
+    count = sum(x.numel() for x in given.values() if torch.is_tensor(x))
+    if name.startswith("convolution"):
+        count += (
+            given["input"].numel()
+            * math.prod(given["weight"].shape[2:])
+            // math.prod(given["stride"])
+        )
+    elif "attention" in name:
+        count += (
+            2
+            * given["query"].shape[:-1].numel()
+            * given["key"].shape[-2]
+            * given.get("num_head", 1)
+        )
+    return 8 * int(count)
+
+
+def has_route(name: str, given: Arguments) -> bool:
+    tensors = [x for x in given.values() if torch.is_tensor(x)]
+    if not all(is_ordinary(x) and x.numel() for x in tensors):
+        return False
+    if any(is_inexact(x) and x.itemsize < 2 for x in tensors):
+        return False
+    has_own = any(name in table for table in (FORMULAS, LAST_RESORTS, residuals.EQUATIONS))
+    return has_own or not _is_plain(given)
+
+
+def _is_plain(given: Arguments) -> bool:
+    tensors = filter(torch.is_tensor, given.values())
+    return all(x.dtype == wide(x.dtype) and x.is_contiguous() for x in tensors)
+
+
+class KernelCall:
+    """`op` returns new tensors, and the arguments are as they were before the call."""
+
+    def __init__(self, op: Operator, given: Arguments) -> None:
+        self._op, self._given, self._name = op, given, op_name(op)
+
+    def judge(self, results: Sequence[Any], is_thorough: bool) -> Verdict:
+        given, got = self._given, list(results)
+        if not is_thorough and bytes_for(self._name, given) > _FEW_BYTES:
+            given, got = self._part(got)
+        size = bytes_for(self._name, given) + 8 * sum(x.numel() for x in got if torch.is_tensor(x))
+        if size > _FEW_BYTES:
+            Limits(is_thorough).need_bytes(_COPIES * size)
+        if self._name in residuals.EQUATIONS:
+            return self._judge_by_residual(got)
+        operands = [x for name, x in given.items() if torch.is_tensor(x) and "mask" not in name]
+        return kernels.compare(got, functools.partial(self._exact, given), operands, [self._name])
+
+    def results_by(self, route: str) -> Sequence[Any]:
+        """Without a route, as the kernel was called."""
+        if route == EXACT:
+            return self._exact(self._given)
+        given = dict(self._given)
+        for name, x in given.items():
+            if torch.is_tensor(x) and (route or name.startswith("running_")):
+                given[name] = x.clone(memory_format=torch.contiguous_format)
+        return flattened([call_by_name(self._op, self._op, given)])
+
+    def repeats(self, results: Sequence[Any]) -> bool:
+        runs = (kernels.comparable(results, self.results_by("")) for _ in range(2))
+        return not any(Difference(*pair) for run in runs for pair in run)
+
+    def heal(self, result: Any, route: str) -> None:
+        """In the kernel's own results, whose dtypes and strides compiled code relies on."""
+        right = self.results_by(route)
+        if self._name not in residuals.EQUATIONS:
+            return kernels.overwrite(result, right)
+        for ours, values in zip(flattened([result]), right, strict=True):
+            ours.copy_(values)
+        return None
+
+    @property
+    def routes(self) -> list[str]:
+        has_gaps = not all(x.is_contiguous() for x in self._given.values() if torch.is_tensor(x))
+        return [CONTIGUOUS] * has_gaps + [EXACT]
+
+    def _exact(self, given: Arguments, seed: int = 0) -> Sequence[Any]:
+        generator = torch.Generator().manual_seed(seed) if seed else None
+        wide_given = {name: kernels.widened(x, generator) for name, x in given.items()}
+        formula = FORMULAS.get(self._name) or (_is_plain(given) and LAST_RESORTS.get(self._name))
+        return (
+            formula(wide_given)
+            if formula
+            else flattened([call_by_name(self._op, self._op, wide_given)])
+        )
+
+    def _judge_by_residual(self, got: list[Any]) -> Verdict:
+        given = {name: kernels.widened(x) for name, x in self._given.items()}
+        eps = torch.finfo(next(x for x in got if is_inexact(x)).dtype).eps
+        if not (miss := residuals.misses(self._name, given, list(map(kernels.widened, got)), eps)):
+            return RIGHT
+        is_flagged = self._name.endswith("_ex") and got[-1].any()  # as singular, or the like
+        largest = max(x.abs().max() for x in given.values() if is_inexact(x))
+        if is_flagged or not largest < torch.finfo(got[0].dtype).max ** 0.4:
+            return Verdict("undecided", "its matrix is singular or out of range")
+        exact = self._exact(self._given)
+        if (
+            residuals.misses(self._name, given, exact, eps)
+            or not exact[0].to(got[0].dtype).isfinite().all()
+        ):
+            return Verdict("undecided", "float64 leaves a residual too")
+        detail = f"its residual is {miss:.2g} of its terms"
+        return Verdict(
+            "wrong result", detail, (Mismatch(OutputKey("result", 0), "value", 1, 1 - miss, 1),)
+        )
+
+    def _part(self, got: list[Any]) -> tuple[Arguments, list[Any]]:
+        """A few rows of a large call, with the first and the last, where blocks end."""
+        given = dict(self._given)
+        if self._name in ("mm", "addmm"):
+            left = "self" if self._name == "mm" else "mat1"
+            rows, columns = _spread(len(got[0]), _ROWS), _spread(got[0].shape[1], _COLUMNS)
+            if self._name == "addmm":
+                given["self"] = given["self"].expand(got[0].shape)[rows][:, columns]
+            given |= {left: given[left][rows], "mat2": given["mat2"][:, columns]}
+            return given, [got[0][rows][:, columns]]
+        if self._name in _BY_BATCH:
+            rows, count = _spread(len(got[0]), 2), len(got[0])
+            for name in _BY_BATCH[self._name]:
+                if (
+                    (x := given[name]) is not None
+                    and x.dim() == got[0].dim() - (name == "logsumexp")
+                    and len(x) == count
+                ):
+                    given[name] = x[rows]
+            return given, [x[rows] for x in got]
+        return given, got
+
+
+def _spread(length: int, count: int) -> Any:
+    places = torch.linspace(0, length - 1, min(count, length), dtype=torch.float64, device="cpu")
+    return places.round().long()

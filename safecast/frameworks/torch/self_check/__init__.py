@@ -1,0 +1,47 @@
+"""The self-check for PyTorch has three layers, each held to a reference that does not share it.
+
+| module | checks | against |
+|---|---|---|
+| `frames` | what Dynamo has traced | the user's own function |
+| `graphs` | what Inductor has compiled | Dynamo's graph, op by op |
+| `kernels` | ATen's and its libraries' kernels | float64, a formula or a residual |
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from types import CodeType
+
+from safecast._events import fail_open
+from safecast.adapter import Detach
+from safecast.frameworks.torch import tap
+from safecast.frameworks.torch.private import Function
+from safecast.frameworks.torch.private_frames import Trace
+from safecast.frameworks.torch.self_check.kernels import KernelWatch
+from safecast.self_check.check import SelfCheck
+
+
+def check_programs(self_check: SelfCheck) -> Detach:
+    with contextlib.ExitStack() as undo:
+        undo.callback(KernelWatch(self_check).attach())
+        undo.callback(
+            tap.attach(functools.partial(_compile, self_check), self_check.count_unchecked)
+        )
+        undo.callback(tap.attach_to_frames(functools.partial(_check_frame, self_check)))
+        return undo.pop_all().close
+
+
+def _compile(self_check: SelfCheck, request: tap.CompileRequest) -> Function:
+    from safecast.frameworks.torch.self_check.graphs import CheckedGraph
+
+    checked: CheckedGraph | None = None
+    with fail_open("this graph of torch.compile with the self-check"):
+        checked = CheckedGraph(self_check, request)
+    return checked.compile(request.build) if checked is not None else request.build()
+
+
+def _check_frame(self_check: SelfCheck, trace: Trace) -> CodeType | None:
+    from safecast.frameworks.torch.self_check.frames import CheckedFrame
+
+    return CheckedFrame(self_check, trace).code()

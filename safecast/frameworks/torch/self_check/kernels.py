@@ -1,0 +1,317 @@
+"""The self-check for eager and library kernels, which compiled and uncompiled runs share.
+
+Calls that are alike in op, dtypes, layouts and rough sizes are of one kind. The first of each kind
+is checked, then a sample, and the first whose result is not finite. To see a call at all takes
+some microseconds in Python. When the budget has no more for that, the ops that are called most are
+left alone for a while, at no cost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from safecast.adapter import Detach
+from safecast.frameworks.torch import private
+from safecast.frameworks.torch.guard.dispatcher import DISPATCHER
+from safecast.frameworks.torch.guard.eager import forms_of, outs_of, signature_of
+from safecast.frameworks.torch.ir.calls import flattened, named_arguments, op_name
+from safecast.frameworks.torch.private import Function, Operator
+from safecast.frameworks.torch.run import kernel_call
+from safecast.frameworks.torch.run.kernel_call import KernelCall
+from safecast.frameworks.torch.run.kernels import kind_of
+from safecast.frameworks.torch.run.non_finite import Lookout
+from safecast.frameworks.torch.run.residuals import EQUATIONS
+from safecast.frameworks.torch.run.snapshot import address, written_by
+from safecast.frameworks.torch.run.written_out import FORMULAS
+from safecast.frameworks.torch.self_check.extensions import on_risky_extension
+from safecast.frameworks.torch.self_check.safe_points import Alarm, Gate
+from safecast.judge import RIGHT
+from safecast.self_check.budget import BUDGET
+from safecast.self_check.check import ProgramCheck, SelfCheck, Variants
+from safecast.self_check.schedule import REST_SECONDS, SAMPLED_CALLS
+
+# Not the four basic operations: a number that is given to them would lose digits on its way.
+_BY_FLOAT64 = """
+    mm addmm bmm baddbmm addbmm addmv dot _addmm_activation convolution convolution_backward
+    native_group_norm_backward native_batch_norm_backward linalg_vector_norm norm _cdist_forward
+    sum nansum mean prod var std var_mean cumsum cumprod _logcumsumexp histc
+    _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data nll_loss_forward
+    scatter_reduce index_reduce _embedding_bag _embedding_bag_forward_only
+    avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d _adaptive_avg_pool2d_backward
+    max_pool2d_with_indices upsample_bilinear2d upsample_bilinear2d_backward upsample_bicubic2d
+    _fft_r2c _fft_c2c fmod remainder sinh cosh asinh acosh atanh expm1 log1p erf erfc erfinv
+    lgamma digamma i0 special_i1 softplus
+    """
+_WATCHED = (*FORMULAS, *EQUATIONS, *_BY_FLOAT64.split())
+_CALL_SECONDS = 8e-6
+"""What the way through Python adds, outside of what is timed here."""
+_SECONDS_OF_A_CHECK, _SECONDS_OF_A_BYTE = 3e-4, 2e-9
+_RESERVE_SECONDS = 0.2
+"""Of the budget's advance, for the kinds that are yet to come."""
+_WINDOW_SECONDS = 0.02
+_MOST_KINDS, _MOST_SIGNATURES = 256, 1024
+"""For each op."""
+_thread = threading.local()
+
+
+@dataclass(eq=False)
+class _Kind:
+    check: ProgramCheck
+    seconds: float
+    """What its next check is likely to take."""
+    calls: int = 0
+    checks: int = 0
+    wake: float = 0
+    route: str = ""
+    lookout: Lookout = field(default_factory=Lookout)
+
+
+class KernelWatch:
+    """Decides which ops are in sight."""
+
+    def __init__(self, self_check: SelfCheck) -> None:
+        self.self_check, self.gate = self_check, Gate()
+        self.round_seconds = 0.0
+        """What it takes to check each kind once."""
+        self.is_resting = self._is_over = False
+        self._ops: list[_WatchedOp] = []
+        self._alarm, self._lock = Alarm(self.wake), threading.Lock()
+        self._since = self._wake = time.monotonic()
+
+    def attach(self) -> Detach:
+        if private.CPU_KEY != "CPU":
+            self.self_check.count_unchecked("eager kernels", "that takes torch 2.9", "kernel")
+            return lambda: None
+        forms = (form for name in _WATCHED for form in forms_of(name))
+        self._ops = [_WatchedOp(self, *form) for form in forms if private.has_own_kernel(form[0])]
+        unwrap = on_risky_extension(self._give_way_to)
+        with self.gate.while_others_rest():  # else it is a risk taken once, as for a rule
+            self._set(self._ops)
+
+        def detach() -> None:
+            unwrap()
+            self._end()
+
+        return detach
+
+    def pay(self, seconds: float) -> None:
+        if self.self_check.is_on_demand:
+            return
+        if self.is_resting:
+            BUDGET.pay_for_look(seconds)
+            if time.monotonic() > self._wake:
+                self.wake()
+        elif not BUDGET.pay_for_look(seconds):
+            self._rest()
+
+    def wake(self) -> None:
+        with self._changing() as may_change:
+            if may_change and BUDGET.looking_share and BUDGET.seconds_for_looks() > 0:
+                self.is_resting, self._since = False, time.monotonic()
+                self._set(self._ops)
+            elif not self._is_over:
+                self._sleep(may_change)
+
+    def _rest(self) -> None:
+        """The ops that cost least stay in sight, as long as they leave half of the share."""
+        with self._changing() as may_change:
+            self.is_resting, kept = True, []
+            allowed = BUDGET.looking_share / 2 * (time.monotonic() - self._since)
+            for op in sorted(self._ops, key=lambda op: op.seconds):
+                allowed -= op.seconds
+                kept += [op] * (allowed >= 0 or op.is_convicted)
+                op.seconds = 0
+            if may_change:
+                self._set(kept)
+            self._sleep(may_change)
+
+    def _sleep(self, has_changed: bool) -> None:
+        share = BUDGET.looking_share
+        debt = _WINDOW_SECONDS - BUDGET.seconds_for_looks() if has_changed else 0
+        seconds = min(max(debt / share, REST_SECONDS), 60) if share else REST_SECONDS
+        self._wake = time.monotonic() + seconds
+        if share and not self._is_over:
+            self._alarm.set(seconds)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[bool]:
+        start = time.perf_counter()
+        if self._is_over or not self._lock.acquire(blocking=False):
+            yield False
+            return
+        try:
+            with self.gate.while_others_rest() as is_safe:
+                yield is_safe
+        finally:
+            self._lock.release()
+            BUDGET.spend(time.perf_counter() - start)
+
+    def _set(self, ops: list[_WatchedOp]) -> None:
+        for op in self._ops:
+            op.set_in_sight(op in ops and not self._is_over)
+        DISPATCHER.unregister_idle()
+
+    def _give_way_to(self, extension: str) -> None:
+        reason = f"the extension {extension} may call them from threads that must not wait"
+        self.self_check.count_unchecked("eager kernels", reason, "kernel")
+        self._end()
+
+    def _end(self) -> None:
+        self._is_over = True
+        self._alarm.cancel()
+        for op in self._ops:
+            op.set_in_sight(False)
+        with self.gate.while_others_rest() as is_safe:
+            if is_safe:
+                DISPATCHER.unregister_idle()
+
+
+class _WatchedOp:
+    """`pure` is the form of the op that returns new tensors."""
+
+    def __init__(self, watch: KernelWatch, op: Operator, pure: Operator) -> None:
+        self._watch, self._op, self._pure, self._name = watch, op, pure, op_name(pure)
+        self._by_signature: dict[Any, _Kind | None] = {}
+        self._kinds: dict[Any, _Kind] = {}
+        self.seconds = 0.0
+        """Spent on looking at its calls since the watch last rested."""
+        self.is_convicted = self._is_in_sight = False
+
+    def set_in_sight(self, is_in_sight: bool) -> None:
+        if is_in_sight != self._is_in_sight:
+            self._is_in_sight = is_in_sight
+            DISPATCHER.watch(self._op, self._call if is_in_sight else None)
+            for kind in () if is_in_sight else self._kinds.values():
+                kind.check.enter_fast_path()
+
+    def _call(self, kernel: Function, keys: Any, arguments: Any, options: Any) -> Any:
+        watch, start = self._watch, time.perf_counter()
+        if hasattr(_thread, "is_checking"):
+            return kernel(keys, *arguments, **options)
+        if watch.gate.closed:
+            watch.gate.wait()
+        if (kind := self._kind_of(arguments, options)) is None:
+            result, seconds = kernel(keys, *arguments, **options), _CALL_SECONDS
+        elif kind.route or kind.check.program.verdict == "wrong" or self._is_due(kind):
+            return self._checked(kind, kernel, keys, arguments, options)
+        else:
+            seconds = _CALL_SECONDS + time.perf_counter() - start
+            result, start = kernel(keys, *arguments, **options), time.perf_counter()
+            if self._op is self._pure and kind.lookout.sees_in(result) and not BUDGET.is_paused:
+                with self._checking():
+                    self._judge(kind, self._call_of(arguments, options), result)
+                watch.wake()
+            else:
+                seconds += time.perf_counter() - start
+        self.seconds += seconds
+        watch.pay(seconds)
+        return result
+
+    def _kind_of(self, arguments: Any, options: Any) -> _Kind | None:
+        signature = signature_of(arguments, options)
+        if signature not in self._by_signature:
+            if len(self._by_signature) >= _MOST_SIGNATURES:
+                self._by_signature.clear()
+            self._by_signature[signature] = self._find_kind(arguments, options)
+        return self._by_signature.get(signature)
+
+    def _find_kind(self, arguments: Any, options: Any) -> _Kind | None:
+        given = self._inputs(arguments, options)
+        key = tuple(map(kind_of, flattened(given.values())))
+        if key not in self._kinds and len(self._kinds) < _MOST_KINDS:
+            check = self._watch.self_check.program(None, self._name, None, 1, layer="kernel")
+            self._kinds[key] = _Kind(check, _SECONDS_OF_A_CHECK)
+            if kernel_call.has_route(self._name, given):
+                self._kinds[key].seconds += _SECONDS_OF_A_BYTE * kernel_call.bytes_for(
+                    self._name, given
+                )
+                self._watch.round_seconds += self._kinds[key].seconds
+            else:
+                check.report_unchecked("it has no independent route")
+        kind = self._kinds.get(key)
+        return None if kind is None or kind.check.is_over else kind
+
+    def _is_due(self, kind: _Kind) -> bool:
+        self_check = self._watch.self_check
+        kind.calls += 1
+        kind.check.count_call()
+        if self_check.is_on_demand or BUDGET.is_paused:
+            return self_check.is_on_demand and kind.calls in SAMPLED_CALLS
+        if not kind.checks:
+            return self_check.is_thorough or self.is_convicted or BUDGET.affords(kind.seconds)
+        if kind.calls in SAMPLED_CALLS:
+            return BUDGET.affords(kind.seconds + _RESERVE_SECONDS)
+        return time.monotonic() > kind.wake and BUDGET.is_turn_of(self._watch, kind.seconds)
+
+    def _checked(
+        self, kind: _Kind, kernel: Function, keys: Any, arguments: Any, options: Any
+    ) -> Any:
+        kind.check.refuse_if_wrong()
+        with self._checking():
+            call = self._call_of(arguments, options)
+        result = kernel(keys, *arguments, **options)
+        with self._checking():
+            if kind.route:
+                call.heal(result, kind.route)
+            elif not kind.check.is_over:
+                self._judge(kind, call, result)
+            kind.lookout.sees_in(result)
+        return result
+
+    def _call_of(self, arguments: Any, options: Any) -> KernelCall:
+        given = self._inputs(arguments, options)
+        if self._op is not self._pure:
+            written = {address(x) for x in written_by(self._op, arguments, options)}
+            overlaps = (
+                name for name, x in given.items() if torch.is_tensor(x) and address(x) in written
+            )
+            given |= {name: given[name].clone() for name in overlaps}
+        return KernelCall(self._pure, given)
+
+    def _inputs(self, arguments: Any, options: Any) -> dict[str, Any]:
+        given, outs = named_arguments(self._op, arguments, options), outs_of(self._op)
+        return {name: x for name, x in given.items() if name not in outs}
+
+    def _judge(self, kind: _Kind, call: KernelCall, result: Any) -> None:
+        watch, start = self._watch, time.monotonic()
+        results, is_thorough = flattened([result]), watch.self_check.is_thorough
+
+        def is_right(route: str) -> bool:
+            return route == kernel_call.EXACT or call.judge(call.results_by(route), True) == RIGHT
+
+        def use(route: str) -> None:
+            kind.route = route
+            call.heal(result, route)
+
+        try:
+            cures = Variants(call.routes, is_right, use, call.results_by)
+            kind.check.judge(
+                [lambda: call.judge(results, is_thorough)],
+                cures,
+                repeats=lambda: call.repeats(results),
+            )
+        finally:
+            self.is_convicted |= kind.check.program.verdict == "wrong"
+            seconds, kind.checks = time.monotonic() - start, kind.checks + 1
+            watch.round_seconds += seconds - kind.seconds
+            round_length = watch.round_seconds / BUDGET.share if BUDGET.share else math.inf
+            kind.seconds, kind.wake = seconds, start + max(REST_SECONDS, round_length)
+            if not (is_thorough and kind.checks == 1):
+                BUDGET.spend(seconds)
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[None]:
+        _thread.is_checking = True
+        try:
+            with private.unobserved():
+                yield
+        finally:
+            del _thread.is_checking
