@@ -69,7 +69,8 @@ class Budget:
 
     def _start_anew(self) -> None:
         self._start, self._spent, self._lock = time.monotonic(), 0.0, threading.RLock()
-        self._for_looks, self._filled = _LOOKING_SECONDS, self._start
+        self._for_looks: float = _LOOKING_SECONDS
+        self._filled: float = self._start
         self._queue: dict[int, float] = {}
 
 

@@ -6,9 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
-from safecast import Literal
 from safecast.judge import OUTCOMES
 
 _LINES_SHOWN, _MOST_GAPS = 8, 100

@@ -71,7 +71,8 @@ def can_tap_frames() -> bool:
 
 
 def add_bytecode_hook(hook: Callable[[CodeType, CodeType], CodeType | None]) -> Callable[[], None]:
-    remove: Callable[[], None] = torch._dynamo.convert_frame.register_bytecode_hook(hook).remove
+    frames = sys.modules["torch._dynamo.convert_frame"]  # its package may be half imported
+    remove: Callable[[], None] = frames.register_bytecode_hook(hook).remove
     return remove
 
 

@@ -49,7 +49,7 @@ class CallJudge(contextlib.ExitStack):
         self._nudged_runs: dict[float, list[Array]] = {}
         self._open: list[int] = []
         """The results that the plain run has not borne out."""
-        self._is_suspect = False
+        self._is_suspect = self._is_convicted_by_plain = False
         self.judges = (
             self._by_numpy, self._by_plain_run, self._by_masks, self._by_harm, self._in_sandbox,
         )  # fmt: skip
@@ -77,6 +77,8 @@ class CallJudge(contextlib.ExitStack):
         outputs, variant = self._try(name), BY_NAME[name]
         if self._is_spoiled_by(outputs):
             return False
+        if self._is_convicted_by_plain:
+            return name in self._backed
         return variant is INTERPRETED or self._sandbox.is_cured(
             self._fault, variant, self._snapshot.inputs, outputs, name in self._backed
         )
@@ -115,7 +117,7 @@ class CallJudge(contextlib.ExitStack):
 
     def _noise_outcome(self, position: int, got: Array) -> str | None:
         """With no more runs than it takes, and none if nothing before it has rounded."""
-        rounding, runs = self._lowered.roundings[position], []
+        rounding, runs = self._lowered.roundings[position], list[Array]()
         for size in comparison.nudges(rounding.dtype) if rounding.dtype else ():
             if size not in self._nudged_runs:
                 is_whole = bool(runs) and self._has_room_for_noise(got, position)
@@ -139,6 +141,17 @@ class CallJudge(contextlib.ExitStack):
 
     def repeats(self) -> bool:
         return all(self._agree(self._run(self._current), self._outputs) for _ in range(2))
+
+    def _by_lost_numbers(self) -> Verdict | None:
+        """NaN or inf where the plain run has a number, however its inputs are nudged."""
+        for n in self._open:
+            others = [self._plain[n], *(run[n] for run in self._nudged_runs.values())]
+            if mismatch := comparison.lost_number(OutputKey("result", n), self._outputs[n], others):
+                self._is_convicted_by_plain = True
+                got, want = (x if x.imag else x.real for x in (mismatch.got, mismatch.want))
+                detail = f"result {n} has {got} where {want:.7g} is right"
+                return Verdict("wrong result", detail, (mismatch,))
+        return None
 
     def _by_masks(self) -> Verdict | None:
         if self._lenient is self._plain or self._agree(self._lenient, self._plain):
@@ -182,10 +195,12 @@ class CallJudge(contextlib.ExitStack):
         try:
             verdict = self._fault.verdict
             if not verdict.is_wrong:
-                raise Inconclusive("the judge finds no fault")
+                return self._undecided("a plain run differs in {}, but the judge finds no fault")
             if is_shared and not self._sandbox.is_confirmed(self._current.variant, self._fault):
                 return Verdict("undecided", "the judge alone disputes it")
         except (Inconclusive, OutOfTime) as doubt:
+            if (lost := self._by_lost_numbers()) is not None:
+                return lost
             verdict, reason = self._undecided("a plain run differs in {}"), str(doubt)
             return replace(verdict, detail=f"{verdict.detail} ({reason or 'out of time'})")
         finally:

@@ -13,6 +13,7 @@ import numpy as np
 from safecast.frameworks.jax.run.judge.bounded import is_inexact, precision_of
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.roundings import FORMATS, Rounding
+from safecast.judge import Mismatch, OutputKey
 from safecast.judge.tolerance import TOLERANCES
 
 Arrays = Sequence[Any]
@@ -106,6 +107,17 @@ def loses_numbers(got: Arrays, other: Arrays) -> bool:
     """True if `other` has NaN or inf where `got` has a number."""
     pairs = (slabs for pair in zip(got, other, strict=True) for slabs in _slabs(*pair))
     return any((np.isfinite(ours) & ~np.isfinite(theirs)).any() for ours, theirs in pairs)
+
+
+@np.errstate(all="ignore")
+def lost_number(key: OutputKey, got: Array, references: Arrays) -> Mismatch | None:
+    """Of the elements that are not finite, though they are in all references."""
+    for ours, right, *others in _slabs(got, *references):
+        if (lost := ~np.isfinite(ours) & np.isfinite([right, *others]).all(0)).any():
+            return Mismatch(
+                key, "value", int(lost.sum()), complex(ours[lost][0]), complex(right[lost][0])
+            )
+    return None
 
 
 @np.errstate(all="ignore")

@@ -73,7 +73,7 @@ class Snapshot:
     def kept(self) -> Snapshot:
         """For later, when the arguments may have changed. Large parameters are not copied."""
         small = [None if is_large_parameter(x) else x for x in self.arguments]
-        Limits(self.is_thorough).need_bytes(sum(x.nbytes for x in small if torch.is_tensor(x)))
+        Limits(self.is_thorough).need_bytes(sum(getattr(x, "nbytes", 0) for x in small))
         pairs = zip(self.arguments, copies(small)[0], strict=True)
         return replace(self, arguments=[x if copy is None else copy for x, copy in pairs])
 

@@ -131,7 +131,7 @@ def _compare(runs: Rehearsals, traced: Mapping[str, Any], written: Mapping[str, 
             return RIGHT
         moved = runs.traced(jitter)
         for name in list(names):
-            if pair := name in numbers and _as_tensors(moved.get(name), traced[name]):
+            if name in numbers and (pair := _as_tensors(moved.get(name), traced[name])):
                 numbers[name].allow_for(pair[0])
             elif _differs(moved.get(name), traced[name]):
                 return Verdict("undecided", f"rounding alone changes {name}")

@@ -296,7 +296,7 @@ class _WatchedOp:
             kind.check.judge(
                 [lambda: call.judge(results, is_thorough)],
                 cures,
-                repeats=lambda: call.repeats(results),
+                repeats=lambda: self._op is not self._pure or call.repeats(results),
             )
         finally:
             self.is_convicted |= kind.check.program.verdict == "wrong"

@@ -1,0 +1,269 @@
+"""Eager kernels are held to an independent route under a plain `install()`, with no rule on."""
+
+import contextlib
+import itertools
+import threading
+import time
+import warnings
+
+import pytest
+
+import safecast
+from safecast.self_check.budget import BUDGET
+
+torch = pytest.importorskip("torch", reason="torch is not installed")
+if not hasattr(torch.library, "get_kernel"):
+    pytest.skip("kernels are checked from torch 2.9 on", allow_module_level=True)
+from safecast.frameworks.torch import private  # noqa: E402
+from safecast.frameworks.torch.guard.dispatcher import DISPATCHER  # noqa: E402
+
+pytestmark = [
+    pytest.mark.usefixtures("by_default"),
+    pytest.mark.filterwarnings("ignore", "error::safecast.SafecastWarning"),
+]
+aten, F = torch.ops.aten, torch.nn.functional
+
+
+@pytest.fixture(autouse=True)
+def no_rules(monkeypatch):
+    monkeypatch.setenv("SAFECAST_IGNORE_TABLE", "1")
+    DISPATCHER.unregister_idle()
+
+
+@contextlib.contextmanager
+def planted(op, spoil, **settings):
+    """The kernel's first result is spoilt in place, beneath the guard."""
+    right = private.kernel_behind(op, "CPU")
+
+    def kernel(keys, *arguments, **options):
+        result = right(keys, *arguments, **options)
+        spoil(result[0] if isinstance(result, tuple) else result, *arguments)
+        return result
+
+    undo = private.register_kernel(op, "CPU", kernel)
+    safecast.install(**settings)
+    BUDGET._start_anew()
+    try:
+        yield
+    finally:
+        safecast.uninstall()
+        DISPATCHER.unregister_idle()
+        undo()
+
+
+def in_float32(result, *arguments):
+    if result.dtype == torch.float32:
+        result[(-1,) * result.dim()] += 1 + result.abs().max()
+
+
+def always(result, *arguments):
+    result[(-1,) * result.dim()] += 1 + result.abs().max()
+
+
+def normal(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def healing(match="the kernel of"):
+    return pytest.warns(safecast.SafecastWarning, match=match)
+
+
+def gradient(function, x):
+    return torch.autograd.grad(function(x := x.requires_grad_()).square().sum(), x)[0]
+
+
+def attend(x):
+    return F.scaled_dot_product_attention(
+        x, x[:, :1] * 2, x[:, :1], is_causal=True, enable_gqa=True
+    )
+
+
+ROWS, SQUARE = torch.tensor([0, 2, 2, 1]), normal(5, 5) + 4 * torch.eye(5)
+FAULTS = {
+    "product": (aten.mm.default, in_float32, lambda: normal(3, 4) @ normal(4, 5)),
+    "product in float64": (aten.mm.default, always, lambda: SQUARE.double() @ SQUARE.double()),
+    "product of integers": (aten.mm.default, always, lambda: SQUARE.long() @ SQUARE.long()),
+    "large product": (
+        aten.addmm.default,
+        in_float32,
+        lambda: F.linear(normal(40, 600), normal(4000, 600), normal(4000)),
+    ),
+    "product with out=": (
+        aten.mm.out,
+        in_float32,
+        lambda: torch.mm(SQUARE, SQUARE, out=torch.empty(0)),
+    ),
+    "convolution": (
+        aten.convolution.default,
+        in_float32,
+        lambda: F.conv2d(normal(2, 3, 8, 8), normal(4, 3, 3, 3)),
+    ),
+    "its gradient": (
+        aten.convolution_backward.default,
+        in_float32,
+        lambda: gradient(lambda x: F.conv1d(x, normal(4, 3, 3)), normal(2, 3, 8)),
+    ),
+    "attention": (
+        aten._scaled_dot_product_flash_attention_for_cpu.default,
+        always,
+        lambda: attend(normal(1, 2, 6, 8)),
+    ),
+    "attention's gradient": (
+        aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+        always,
+        lambda: gradient(attend, normal(1, 2, 6, 8)),
+    ),
+    "layer norm": (
+        aten.native_layer_norm.default,
+        always,
+        lambda: F.layer_norm(normal(3, 8), (8,), normal(8)),
+    ),
+    "batch norm": (
+        aten.native_batch_norm.default,
+        always,
+        lambda: F.batch_norm(normal(5, 3, 2), None, None, training=True),
+    ),
+    "sum": (aten.sum.dim_IntList, in_float32, lambda: normal(3, 5000).sum(1)),
+    "scatter in place": (
+        aten.index_add_.default,
+        always,
+        lambda: torch.ones(3, 2).index_add_(0, ROWS, normal(4, 2)),
+    ),
+    "embedding's gradient": (
+        aten.embedding_dense_backward.default,
+        always,
+        lambda: gradient(lambda x: F.embedding(ROWS, x), normal(3, 2)),
+    ),
+    "solve": (
+        aten._linalg_solve_ex.default,
+        in_float32,
+        lambda: torch.linalg.solve(SQUARE, normal(5)),
+    ),
+    "cholesky": (
+        aten.linalg_cholesky_ex.default,
+        in_float32,
+        lambda: torch.linalg.cholesky(SQUARE @ SQUARE.T),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_wrong_kernel_is_healed_from_its_first_call(name):
+    op, spoil, call = FAULTS[name]
+    right = call()
+    with planted(op, spoil, verify=False):
+        assert not torch.allclose(call().double(), right.double(), atol=0.1)
+    with planted(op, spoil, check_budget=0.9):
+        with healing(r"test_kernel_check.py:\d+: the kernel of") as seen:
+            results = [call() for _ in range(3)]
+        assert len(seen) == 1
+    for result in results:
+        torch.testing.assert_close(result, right, atol=1e-3, rtol=1e-3, check_stride=True)
+
+
+def test_a_fault_of_one_layout_is_healed_by_contiguous_operands():
+    def with_gaps(result, x, *others):
+        result += not x.is_contiguous()
+
+    with planted(aten.cumsum.default, with_gaps):
+        assert torch.ones(3).cumsum(0).tolist() == [1, 2, 3]
+        with healing("'contiguous'"):
+            assert torch.ones(6)[::2].cumsum(0).tolist() == [1, 2, 3]
+
+
+def of_large(value):
+    def spoil(result, x, *others):
+        if x.dtype == torch.float32 and x[0] > 5:
+            result[0] = value
+
+    return spoil
+
+
+def test_the_first_result_that_is_not_finite_is_checked():
+    with planted(aten.cumsum.default, of_large(torch.nan)):
+        for _ in range(100):
+            torch.ones(2).cumsum(0)
+        with healing("nan where float64 gives 9"):
+            assert torch.full((2,), 9.0).cumsum(0).tolist() == [9, 18]
+
+
+def test_a_hot_op_is_left_alone_and_comes_back_to_be_checked():
+    op, end = aten.cumsum.default, time.monotonic() + 120
+    with planted(op, of_large(0), check_budget=0.1):
+        while (op, "CPU") in DISPATCHER._slots and time.monotonic() < end:
+            torch.ones(2).cumsum(0)
+        assert (op, "CPU") not in DISPATCHER._slots
+        with healing("went unchecked"):
+            while torch.full((2,), 9.0).cumsum(0)[0] != 9 and time.monotonic() < end:
+                pass
+        assert all(torch.full((2,), 9.0).cumsum(0)[0] == 9 for _ in range(5000))
+
+
+def test_a_kernel_that_does_not_repeat_is_called_so():
+    turns, events = itertools.count(1), []
+
+    def racing(result, x, *others):
+        result += next(turns) * (x.dtype == torch.float32)
+
+    with planted(aten.cumsum.default, racing, on_event=events.append), healing("does not repeat"):
+        assert torch.ones(2).cumsum(0).tolist() == [1, 2]
+    assert [event.verdict for event in events if event.kind == "wrong"] == ["does not repeat"]
+
+
+def test_the_modes_warn_and_raise_swap_nothing():
+    with planted(aten.cumsum.default, of_large(0), mode="warn"), healing("leaves it so"):
+        assert [torch.full((1,), 9.0).cumsum(0).item() for _ in range(3)] == [0] * 3
+    with planted(aten.cumsum.default, of_large(0), mode="raise"):
+        for _ in range(2):
+            with pytest.raises(safecast.KnownFaultError, match="the kernel of cumsum"):
+                torch.full((1,), 9.0).cumsum(0)
+
+
+def training():
+    torch.manual_seed(0)
+    nn = torch.nn
+    layers = (
+        nn.Conv1d(3, 8, 3),
+        nn.BatchNorm1d(8),
+        nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True),
+    )
+    model = nn.Sequential(*layers, nn.Dropout(), nn.GroupNorm(2, 8), nn.Flatten(), nn.Linear(64, 4))
+    optimizer = torch.optim.Adam(model.parameters())
+    with torch.profiler.profile() as profile:
+        for dtype in (None, torch.bfloat16, None):
+            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                F.cross_entropy(model(torch.randn(4, 3, 10)), torch.arange(4)).backward()
+            optimizer.step()
+    ops = [event.name for event in profile.events() if event.name.startswith("aten::")]
+    return [(x.tolist(), x._version) for x in (*model.state_dict().values(), torch.rand(1))], ops
+
+
+def test_healthy_training_keeps_its_bits_and_a_profilers_counts():
+    unguarded = training()
+    safecast.install(verify=True)
+    assert training() == unguarded
+    counts = safecast.status().self_check.to_json()
+    assert counts["kernel_right"] > 30 and not counts["kernel_undecided"]
+
+
+def test_threads_keep_their_results_while_ops_come_and_go():
+    def work():
+        while time.monotonic() < end:
+            results.add((x @ x).softmax(0).sum(1).numpy().tobytes())
+
+    x, results, end = normal(8, 8), set(), time.monotonic() + 4
+    results.add((x @ x).softmax(0).sum(1).numpy().tobytes())
+    safecast.install(check_budget=0.2)
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert len(results) == 1
+
+
+def test_a_program_may_still_register_a_kernel_of_its_own():
+    safecast.install()
+    with warnings.catch_warnings(), torch.library._scoped_library("aten", "IMPL") as library:
+        warnings.simplefilter("ignore")
+        library.impl("dot", lambda x, y: torch.tensor(7.0), "CPU")
+        assert torch.ones(2) @ torch.ones(2) == 7
+    assert torch.ones(2) @ torch.ones(2) == 2
