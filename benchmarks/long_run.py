@@ -23,7 +23,7 @@ TURN_SECONDS = 0.05
 
 
 def install() -> None:
-    safecast.install(verify=True, check_budget=Settings().check_budget / 2)
+    safecast.install(check_budget=Settings().check_budget / 2)
 
 
 def jax_pairs() -> Pairs:

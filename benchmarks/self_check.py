@@ -1,17 +1,19 @@
-"""What the self-check costs a JAX program, against no guard: python -m benchmarks.self_check [NAME]
+"""What the default self-check costs JAX, against no guard: python -m benchmarks.self_check [NAME]
 
-Each start is a process of its own. Its times are CPU times, with those of its children, and
-leave out `import jax`. distilgpt2 needs what tools/distilgpt2.py needs.
+Each start is a process of its own. Its time is wall time without `import jax`, and its memory holds
+that of its children. The scripts need flax and numpyro; for distilgpt2, see tools/distilgpt2.py.
 """
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
 import resource
 import statistics
 import sys
 import tempfile
-import warnings
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,13 +21,12 @@ import jax
 import jax.numpy as jnp
 
 import safecast
-from benchmarks.measuring import cnn, compiled, interleaved, ratio, transformer
+from benchmarks.measuring import cnn, transformer
 from safecast.sandbox import Sandbox
-from safecast.self_check.schedule import SAMPLED_CALLS
 from tools import distilgpt2
-from tools.verify_planted import peak
+from tools.self_check_healthy import numpyro_nuts
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 Workload = tuple[Callable[..., Any], Any]
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "transformer_f32": lambda: transformer(jnp.float32, 4),
@@ -35,40 +36,61 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 }
 
 
-def start(name: str, verify: bool) -> tuple[float, float]:
-    """The seconds to compile and make the first call, and the peak of memory."""
-    function, arguments = WORKLOADS[name]()
-    jax.block_until_ready(arguments)
-    before = sum(os.times()[:4])
-    if verify:
-        safecast.install(verify=True)
-    jax.block_until_ready(jax.jit(function)(*arguments))
-    seconds = sum(os.times()[:4]) - before
-    if verify and safecast.status().self_check.coverage < 1:
-        print(f"  {safecast.status().self_check}")
+def flax_init() -> None:
+    from flax import linen
+
+    def block(x: Any) -> Any:
+        x = x + linen.MultiHeadDotProductAttention(4)(linen.LayerNorm()(x))
+        return x + linen.Dense(64)(linen.gelu(linen.Dense(128)(linen.LayerNorm()(x))))
+
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, images: Any) -> Any:
+            x = linen.BatchNorm(use_running_average=False)(linen.Conv(64, (4, 4), 4)(images))
+            return linen.Dense(10)(block(block(x.reshape(len(x), -1, 64))).mean(1))
+
+    Net().init(jax.random.key(0), jnp.ones((2, 32, 32, 3)))
+
+
+def lorenz() -> None:
+    def step(v: Any, _: None) -> Any:
+        x, y, z = v
+        return v + 0.01 * jnp.stack([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z]), None
+
+    jax.jit(lambda v: jax.lax.scan(step, v, length=20000)[0])(jnp.ones(3)).block_until_ready()
+
+
+def long_loop() -> None:
+    def total(x: Any) -> Any:
+        return jax.lax.fori_loop(0, 10**8, lambda _, x: x * 1664525 + 1013904223, x)
+
+    jax.jit(total)(1).block_until_ready()
+
+
+SCRIPTS = {"flax_init": flax_init, "lorenz": lorenz, "long_loop": long_loop, "nuts": numpyro_nuts}
+
+
+def install() -> None:
+    os.environ["SAFECAST_VERIFY"] = ""  # the sandbox has switched it off
+    safecast.install()
+
+
+def start(name: str, is_checked: bool) -> tuple[float, float, str]:
+    """The seconds to compile and make the first call, the peak of memory, and the verdicts."""
+    if name in SCRIPTS:
+        list(map(importlib.import_module, ("flax.linen", "numpyro")))
+        run = SCRIPTS[name]
+    else:
+        function, arguments = WORKLOADS[name]()
+        run = functools.partial(jax.jit(function), *jax.block_until_ready(arguments))
+    before = time.monotonic()
+    if is_checked:
+        install()
+    jax.block_until_ready(run())
+    seconds = time.monotonic() - before
+    verdicts = safecast.status().self_check.headline() if is_checked else ""
     everyone = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    return seconds, sum(resource.getrusage(who).ru_maxrss for who in everyone)
-
-
-def steady(name: str, is_faulty: bool) -> tuple[float, str]:
-    """A call after the sample against an unguarded one, and the variant that healed it."""
-    healthy, arguments = WORKLOADS[name]()
-
-    def faulty(*arguments: Any) -> Any:
-        largest = max(jax.tree.leaves(results := healthy(*arguments)), key=jnp.size).ravel()
-        return results, peak(0.6 + jnp.tanh(jnp.abs(largest.astype(jnp.float32))) / 4)
-
-    function = faulty if is_faulty else healthy
-    bare = compiled(function, arguments)
-    bare(*arguments)
-    warnings.simplefilter("ignore", safecast.SafecastWarning)
-    safecast.install(verify=True)
-    checked = compiled(function, arguments)
-    for _ in range(max(SAMPLED_CALLS) + 1):
-        checked(*arguments)
-    times = interleaved({"bare": lambda: bare(*arguments), "on": lambda: checked(*arguments)}, 8)
-    findings = safecast.status().self_check.findings
-    return ratio(times["on"], times["bare"]), ", ".join(found.healed_by for found in findings)
+    return seconds, sum(resource.getrusage(who).ru_maxrss for who in everyone) / 1024, verdicts
 
 
 def in_child(cache: str, function: Callable[..., Any], *arguments: Any, **variables: str) -> Any:
@@ -77,20 +99,22 @@ def in_child(cache: str, function: Callable[..., Any], *arguments: Any, **variab
 
 
 def main(names: list[str]) -> None:
-    print("program | first call | its memory | second process | steady | healed")
     for name in names:
         rounds = []
         for _ in range(ROUNDS):
             with tempfile.TemporaryDirectory() as cache:
                 bare, cold, warm = (in_child(cache, start, name, on) for on in (False, True, True))
-            rounds.append((cold[0] / bare[0], cold[1] / bare[1], warm[0] / bare[0]))
-        ratios = list(map(statistics.median, zip(*rounds, strict=True)))
-        with tempfile.TemporaryDirectory() as cache:
-            ratios.append(in_child(cache, steady, name, False)[0])
-            healed, variant = in_child(cache, steady, name, True, SAFECAST_IGNORE_TABLE="1")
-        last = f"{healed:.2f}x ({variant})" if variant else "this release lacks the fault"
-        print(" | ".join([name, *(f"{x:.2f}x" for x in ratios), last]), flush=True)
+            ratios = cold[0] / bare[0], warm[0] / bare[0], cold[1] / bare[1]
+            rounds.append((*ratios, cold[0] - bare[0], cold[1] - bare[1]))
+        first, second, memory, seconds, megabytes = map(
+            statistics.median, zip(*rounds, strict=True)
+        )
+        print(
+            f"{name}: {first:.2f}x ({seconds:+.1f} s), second process {second:.2f}x, "
+            f"memory {memory:.2f}x ({megabytes:+.0f} MB); {cold[2]}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(WORKLOADS))
+    main(sys.argv[1:] or [*WORKLOADS, *SCRIPTS])

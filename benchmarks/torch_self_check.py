@@ -42,7 +42,7 @@ class Run(NamedTuple):
 def run(name: str, steps: int, is_checked: bool, tag: str) -> Run:
     torch.compiler.config.cache_key_tag = tag
     if is_checked:
-        safecast.install(verify=True)
+        safecast.install()
     torch.manual_seed(0)
     step, digest, times = PROGRAMS[name](), hashlib.sha256(), []
     for _ in range(steps):
@@ -66,7 +66,7 @@ def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def steady_state(size: int) -> str:
     """Both sides are in one process, and take turns. The control is a second unguarded one."""
-    safecast.install(verify=True)
+    safecast.install()
     x, sides = torch.randn(size), []
     for backend in (compile_hidden, "inductor", compile_hidden):
         function = eval("lambda x: ((x + 1) * x).relu()")  # a code object of its own

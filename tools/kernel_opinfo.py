@@ -9,6 +9,7 @@ Exits with 1 if a kernel was called wrong, or a bit or an error changed.
 from __future__ import annotations
 
 import argparse
+import copy
 import os
 import random
 import warnings
@@ -45,9 +46,19 @@ def samples(seed: int) -> Iterator[Sample]:
                 )
 
 
+def _apart(sample: Sample) -> Sample:
+    """Samples of a batch norm share their running statistics."""
+    is_shared = "batch_norm" in sample.name
+    return (
+        sample._replace(call=(sample.call[0], *copy.deepcopy(sample.call[1:])))
+        if is_shared
+        else sample
+    )
+
+
 def outcome(sample: Sample) -> str:
     try:
-        return bits(results(call_one, [sample])[0])
+        return bits(results(call_one, [_apart(sample)])[0])
     except Exception as error:
         return f"{type(error).__name__}: {error}"
 

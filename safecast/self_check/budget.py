@@ -6,7 +6,9 @@ import os
 import threading
 import time
 
-_LEAST_ADVANCE, _MOST_ADVANCE, _ADVANCE_SHARE = 0.3, 1.0, 0.1
+_LEAST_ADVANCE, _MOST_ADVANCE, _ADVANCE_SHARE = 0.3, 1.0, 0.02
+RESERVE_SECONDS = 0.2
+"""Of the advance, which a mere sample leaves to checks that are likelier to find a fault."""
 _PATIENCE_SECONDS = 5.0
 _LOOKING_SHARE, _LOOKING_SECONDS = 0.25, 0.1
 """The part of the budget for looking at calls between checks, and how much of it can be saved."""

@@ -152,7 +152,9 @@ class ProgramCheck:
         self._earlier = stored[0] if stored else None
         is_wrong = self._earlier and self._earlier.verdict == "wrong"
         self._state = self._earlier if self._earlier and is_wrong else CachedVerdict()
-        self._schedule = Schedule(stored[1] if stored else Progress())
+        progress = stored[1] if stored else Progress()
+        # A stale guard shows in a trace's second call at the earliest.
+        self._schedule = Schedule(progress, 0) if program.layer == "tracing" else Schedule(progress)
         self._totals = Counter[str]() if is_part else self_check.results._totals
         self._refusal, self._is_repeatable = "", True
         self._is_stopped = self._is_on_fast_path = False
@@ -185,10 +187,6 @@ class ProgramCheck:
     def wake(self) -> float:
         """Before this `time.monotonic()`, `count_call` may take the place of `is_due`."""
         return math.inf if self.is_over else 0 if self._refusal else self._schedule.wake
-
-    @property
-    def is_first_call_due(self) -> bool:
-        return self._self_check.is_on_demand or self._schedule.is_first_call_due
 
     def pay_for_look(self, seconds: float) -> None:
         """When the budget runs dry, only those stay watched whose calls are long or rare."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from safecast.self_check.budget import BUDGET
+from safecast.self_check.budget import BUDGET, RESERVE_SECONDS
 
 SAMPLED_CALLS = frozenset({1, 2, 4, 8, 16, 32})
 REST_SECONDS = 1.0
@@ -30,8 +30,8 @@ class Progress:
 
 
 class Schedule:
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
+    def __init__(self, progress: Progress, reserve: float = RESERVE_SECONDS) -> None:
+        self.progress, self._reserve = progress, reserve
         self.calls = self._checks = 0
         """Only those calls count that `is_due` was asked of."""
         self.wake = 0.0
@@ -50,11 +50,6 @@ class Schedule:
         is_done = is_sampled and not (progress.trials or self._is_urged)
         return self.calls > 0 and (BUDGET.is_paused or is_done)
 
-    @property
-    def is_first_call_due(self) -> bool:
-        is_new = not self.progress.calls or self.progress.trials > 0
-        return not BUDGET.is_paused and (is_new or BUDGET.affords(self.seconds))
-
     def is_due(self, input_count: int, is_constant: Callable[[int], bool]) -> bool:
         now, self.is_charged = time.monotonic(), self.is_resting
         self.calls += 1
@@ -69,7 +64,7 @@ class Schedule:
         else:
             is_free = BUDGET.is_thorough or not self.progress.calls
             may_pay = BUDGET.affords(self.seconds)
-            is_due = (is_free or may_pay) and self._is_sampled(input_count, is_constant)
+            is_due = (is_free or may_pay) and self._is_sampled(input_count, is_constant, is_free)
             self.is_charged = not (is_due and is_free)
             is_due |= self.calls == 1 and may_pay
         if self.is_resting and now >= self.wake:
@@ -83,10 +78,14 @@ class Schedule:
         """The next call is due, whatever the budget."""
         self._is_urged, self.wake = True, 0
 
-    def _is_sampled(self, input_count: int, is_constant: Callable[[int], bool]) -> bool:
+    def _is_sampled(
+        self, input_count: int, is_constant: Callable[[int], bool], is_free: bool
+    ) -> bool:
         done = self.progress
         blank = tuple(filter(is_constant, done.blank if done.calls else range(input_count)))
-        if blank == done.blank and (self.calls not in SAMPLED_CALLS or self.calls <= done.calls):
+        is_listed = self.calls in SAMPLED_CALLS and self.calls > done.calls
+        is_listed &= is_free or BUDGET.affords(self.seconds + self._reserve)
+        if blank == done.blank and not is_listed:
             return False
         self._checks += 1
         self.progress = replace(done, calls=max(self.calls, done.calls), blank=blank)

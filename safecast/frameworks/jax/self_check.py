@@ -70,12 +70,9 @@ class CheckedExecutable:
         self._epoch, self._slow_calls, self._renewals, self._checks = -1, 0, 0, 0
         self._is_on_fast_path = False
         self._may_kill = bool(check.crashes_in("call"))
-        has_crashed = check.crashes_in("compile")
-        if has_crashed and not check.variant:
+        if not check.variant and check.crashes_in("compile"):
             self._heal_if_fatal(None)
         with check.crash_marker("compile"):
-            if not (has_crashed or self._may_kill) and check.is_first_call_due:
-                self._start_reference()
             self._compile(module)
             self.executable = self._current.executable
             # JAX must hold something, which a program may save, or call after `uninstall`.
@@ -151,15 +148,6 @@ class CheckedExecutable:
     @property
     def _is_in_window(self) -> bool:
         return self._epoch % 2 == 1 and not self._check.is_over
-
-    def _start_reference(self) -> None:
-        executors = self._executors
-        with contextlib.suppress(Exception):  # the check meets it again, and reports it
-            if not (
-                executors.is_small or executors.why_unchecked or self._check.crashes_in("check")
-            ):
-                Limits(executors.is_thorough).need_bytes(executors.bytes_for_check)
-                executors.start_reference()
 
     def _use(self, variant: str) -> None:
         self._current: Executor = self._executors.get(BY_NAME[variant])
@@ -250,7 +238,9 @@ class CheckedExecutable:
             jax.transfer_guard("allow"),
             jax.debug_nans(False),
             jax.debug_infs(False),
-            CallJudge(self._self_check.settings, executors, before, snapshot, results) as judge,
+            CallJudge(
+                self._self_check.settings, executors, before, snapshot, results, seconds
+            ) as judge,
         ):
             cures = Variants(judge.candidates(), judge.is_right_as, self._use, judge.run_as)
             judges = [functools.partial(self._counting_setup, each) for each in judge.judges]

@@ -119,9 +119,17 @@ def nothing_compiles() -> Iterator[None]:
             frames._callback_from_stance = usual
 
 
+def is_compiling_by_thread() -> bool:
+    return not hasattr(torch.compiler, "_is_compiling_flag")
+
+
 @contextlib.contextmanager
 def as_if_compiling() -> Iterator[None]:
-    """`torch.compiler.is_compiling()` is true within, in every thread."""
+    """`torch.compiler.is_compiling()` is true within."""
+    if is_compiling_by_thread():
+        with torch.compiler._compile_session_context():
+            yield
+        return
     earlier, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
         yield

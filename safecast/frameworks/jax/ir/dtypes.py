@@ -43,6 +43,7 @@ def parse_type(text: str) -> TensorType:
     return TensorType(_NUMPY_NAMES[found[2]], tuple(map(int, found[1].split("x")[:-1])))
 
 
+@functools.cache
 def bits(dtype: str) -> int:
     return 1 if dtype == "bool" else int(re.findall(r"\d+", dtype)[0])
 

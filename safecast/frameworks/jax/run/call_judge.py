@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 import time
@@ -16,17 +17,20 @@ from safecast._errors import Inconclusive
 from safecast.frameworks.jax.run import comparison
 from safecast.frameworks.jax.run.comparison import Arrays
 from safecast.frameworks.jax.run.executors import Executor, Executors, Snapshot
+from safecast.frameworks.jax.run.judge import TooSlow
 from safecast.frameworks.jax.run.literals import Array
+from safecast.frameworks.jax.run.plain_run import PlainRun
 from safecast.frameworks.jax.run.sandboxed_judge import SandboxedJudge
 from safecast.frameworks.jax.run.variants import BY_NAME, INTERPRETED
 from safecast.guard.settings import Settings
-from safecast.judge import RIGHT, Assessment, OutputKey, Verdict, undecided_in
+from safecast.judge import RIGHT, Assessment, Verdict
 from safecast.sandbox.session import OutOfTime
 from safecast.self_check import limits
 from safecast.self_check.budget import BUDGET
 from safecast.self_check.check import SPOILED, ZERO_SIGN
 from safecast.self_check.limits import Limits
 
+_LEAST_NUMPY_SECONDS = 0.1
 _SANDBOX_SECONDS = 2.5
 """Once a program has spent this there without a conviction, only the budget lets it in again."""
 _LEAST_DEADLINE, _SECONDS_FOR_AN_OP, _SECONDS_FOR_AN_ELEMENT = 20.0, 0.02, 2e-7
@@ -40,18 +44,27 @@ class CallJudge(contextlib.ExitStack):
         current: Executor,
         snapshot: Snapshot,
         results: list[jax.Array],
+        seconds: float,
     ) -> None:
+        """`seconds` are those of the call."""
         super().__init__()
         self._settings, self._executors = settings, executors
         self._current, self._backed = current, set[str]()
         self._snapshot, self._lowered = snapshot, executors.lowered
         self._results = results
-        self._nudged_runs: dict[float, list[Array]] = {}
-        self._open: list[int] = []
-        """The results that the plain run has not borne out."""
-        self._is_suspect = self._is_convicted_by_plain = False
+        self._seconds, setting = (
+            seconds,
+            (snapshot.inputs, executors.lowered, executors.is_thorough),
+        )
+        self._in_numpy = PlainRun(self._run_in_numpy, *setting)
+        self._compiled = PlainRun(lambda inputs: self._run(executors.reference, inputs), *setting)
+        self._is_suspect = self._is_doubted = self._is_convicted_by_plain = False
+        """The judge's bounds reject it; NumPy differs grossly; it has lost a number."""
+        self._acquittal: Verdict | None = None
+        """By the compiled plain run, which stands unless the judge convicts."""
         self.judges = (
-            self._by_numpy, self._by_plain_run, self._by_masks, self._by_harm, self._in_sandbox,
+            self._by_bounds, self._by_numpy, self._by_plain_run, self._by_masks, self._by_harm,
+            self._in_sandbox,
         )  # fmt: skip
         self.results: dict[str, list[jax.Array] | None] = {}
         """Of the variant last tried, by its name. None if a callback's answer was made up."""
@@ -64,7 +77,7 @@ class CallJudge(contextlib.ExitStack):
         for name in (variant.name for variant in self._executors.cures):
             with contextlib.suppress(Exception):
                 if not self._agree(outputs := self._try(name), self._outputs):
-                    if self._by_noise(outputs):
+                    if self._compiled.judge(outputs) is not None:
                         self._backed.add(name)
                         yield name
                     else:
@@ -92,7 +105,7 @@ class CallJudge(contextlib.ExitStack):
             return self._sandbox.is_fatal(plain, self._snapshot.inputs)
         return False
 
-    def _by_numpy(self) -> Verdict | None:
+    def _by_bounds(self) -> Verdict | None:
         if self._executors.callbacks.is_full:
             return Verdict("unchecked", "its callbacks return too much to be replayed")
         if not self._outputs:
@@ -103,55 +116,40 @@ class CallJudge(contextlib.ExitStack):
             return RIGHT if is_right else None
         return None
 
-    def _by_plain_run(self) -> Verdict | None:
-        return None if self._is_suspect else self._by_noise(self._outputs)
-
-    def _by_noise(self, outputs: Arrays) -> Verdict | None:
-        """Against the plain run. None if rounding does not explain some result."""
-        differing = comparison.differing(outputs, self._plain, self._lowered.roundings)
-        outcomes = {n: self._noise_outcome(n, outputs[n]) for n in differing}
-        self._open = [n for n in differing if outcomes[n] != "right"]
-        if None in outcomes.values():
+    def _by_numpy(self) -> Verdict | None:
+        """It may acquit, but NumPy and XLA differ on too much that StableHLO leaves open."""
+        executors = self._executors
+        if self._is_suspect or executors.is_numpy_slow or not executors.can_interpret:
             return None
-        return self._undecided("rounding moves {} too far") if self._open else RIGHT
-
-    def _noise_outcome(self, position: int, got: Array) -> str | None:
-        """With no more runs than it takes, and none if nothing before it has rounded."""
-        rounding, runs = self._lowered.roundings[position], list[Array]()
-        for size in comparison.nudges(rounding.dtype) if rounding.dtype else ():
-            if size not in self._nudged_runs:
-                is_whole = bool(runs) and self._has_room_for_noise(got, position)
-                inputs = comparison.all_nudged(self._snapshot.inputs, size, is_whole)
-                self._nudged_runs[size] = self._run(self._executors.reference, inputs)
-            runs.append(self._nudged_runs[size][position])
-            if outcome := comparison.noise_outcome(got, self._plain[position], runs, rounding):
-                return outcome
+        try:
+            if (verdict := self._in_numpy.judge(self._outputs)) is not None:
+                return verdict
+        except (Inconclusive, TooSlow, NotImplementedError):
+            executors.is_numpy_slow = True
+            return None
+        pairs = ((self._outputs[n], self._in_numpy.outputs[n]) for n in self._in_numpy.open)
+        self._is_doubted = any(itertools.starmap(comparison.is_gross, pairs))
         return None
 
-    def _has_room_for_noise(self, got: Array, position: int) -> bool:
-        """A gross difference is worth any memory."""
-        inputs, _, results = self._lowered.sizes
-        has_room = Limits(self._executors.is_thorough).spare_bytes > 2 * inputs + results
-        return has_room or comparison.is_gross(got, self._plain[position])
+    def _run_in_numpy(self, inputs: Arrays) -> list[Array]:
+        """If that is likely to be quicker than to compile and run the plain variant."""
+        executors, runner = self._executors, self._executors.numpy_runner
+        seconds = _LEAST_NUMPY_SECONDS + executors.compile_seconds + 3 * self._seconds
+        if runner.plain_seconds > seconds:
+            raise TooSlow
+        return runner.run_plainly(inputs, seconds, Limits(executors.is_thorough))
+
+    def _by_plain_run(self) -> Verdict | None:
+        if self._is_suspect:
+            return None
+        self._acquittal = self._compiled.judge(self._outputs)
+        return None if self._is_doubted else self._acquittal
 
     def _undecided(self, reason: str) -> Verdict:
-        positions = self._open or range(len(self._outputs))
-        keys = [OutputKey("result", n) for n in positions]
-        return undecided_in(keys, len(self._outputs), reason)
+        return self._compiled.undecided(reason, len(self._outputs))
 
     def repeats(self) -> bool:
         return all(self._agree(self._run(self._current), self._outputs) for _ in range(2))
-
-    def _by_lost_numbers(self) -> Verdict | None:
-        """NaN or inf where the plain run has a number, however its inputs are nudged."""
-        for n in self._open:
-            others = [self._plain[n], *(run[n] for run in self._nudged_runs.values())]
-            if mismatch := comparison.lost_number(OutputKey("result", n), self._outputs[n], others):
-                self._is_convicted_by_plain = True
-                got, want = (x if x.imag else x.real for x in (mismatch.got, mismatch.want))
-                detail = f"result {n} has {got} where {want:.7g} is right"
-                return Verdict("wrong result", detail, (mismatch,))
-        return None
 
     def _by_masks(self) -> Verdict | None:
         if self._lenient is self._plain or self._agree(self._lenient, self._plain):
@@ -163,7 +161,7 @@ class CallJudge(contextlib.ExitStack):
     def _by_harm(self) -> Verdict | None:
         """Finds the differences that a heal must leave alone."""
         if self._is_spoiled_by(right := self._witness()):
-            return SPOILED
+            return self._acquittal or SPOILED
         if self._agree(self._outputs, right):
             return None
         if self._agree(*(comparison.unsigned(math.inf, each) for each in (self._outputs, right))):
@@ -178,6 +176,8 @@ class CallJudge(contextlib.ExitStack):
         """What disputes the results."""
         if self._is_suspect:
             return self._run(self._executors.get(INTERPRETED), inputs)
+        if self._acquittal is not None:
+            return self._in_numpy.outputs if inputs is None else self._run_in_numpy(inputs)
         return self._lenient if inputs is None else self._run(self._executors.lenient, inputs)
 
     def _is_spoiled_by(self, other: Arrays) -> bool:
@@ -189,6 +189,10 @@ class CallJudge(contextlib.ExitStack):
         return self._run(self._executors.lenient) if self._executors.has_masks else self._plain
 
     def _in_sandbox(self) -> Verdict:
+        verdict = self._ask_sandbox()
+        return verdict if verdict.is_wrong else self._acquittal or verdict
+
+    def _ask_sandbox(self) -> Verdict:
         if self._executors.sandbox_seconds > max(_SANDBOX_SECONDS, BUDGET.credit):
             return self._undecided("a plain run keeps differing in {}")
         start, is_shared = time.monotonic(), self._agree(self._outputs, self._plain)
@@ -199,7 +203,8 @@ class CallJudge(contextlib.ExitStack):
             if is_shared and not self._sandbox.is_confirmed(self._current.variant, self._fault):
                 return Verdict("undecided", "the judge alone disputes it")
         except (Inconclusive, OutOfTime) as doubt:
-            if (lost := self._by_lost_numbers()) is not None:
+            if (lost := self._compiled.lost_number(self._outputs)) is not None:
+                self._is_convicted_by_plain = True
                 return lost
             verdict, reason = self._undecided("a plain run differs in {}"), str(doubt)
             return replace(verdict, detail=f"{verdict.detail} ({reason or 'out of time'})")
@@ -213,9 +218,9 @@ class CallJudge(contextlib.ExitStack):
     def _outputs(self) -> list[Array]:
         return self._snapshot.outputs(self._results)
 
-    @functools.cached_property
+    @property
     def _plain(self) -> list[Array]:
-        return self._run(self._executors.reference)
+        return self._compiled.outputs
 
     @functools.cached_property
     def _sandbox(self) -> SandboxedJudge:
@@ -226,8 +231,9 @@ class CallJudge(contextlib.ExitStack):
         lowered, inputs = self._lowered, self._snapshot.inputs
         seconds = _LEAST_DEADLINE + _SECONDS_FOR_AN_OP * len(lowered.ops)
         seconds += _SECONDS_FOR_AN_ELEMENT * lowered.elements
-        if "while" in lowered.names and self._open and not self._executors.is_thorough:
-            seconds = limits.SECONDS if all(map(self._rounds, self._open)) else seconds
+        if "while" in lowered.names and (disputed := self._compiled.open):
+            is_hurried = not self._executors.is_thorough and all(map(self._rounds, disputed))
+            seconds = limits.SECONDS if is_hurried else seconds
         return self._sandbox.assess_within(seconds, self._current.variant, inputs, self._outputs)
 
     def _rounds(self, position: int) -> bool:

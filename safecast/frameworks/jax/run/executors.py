@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from safecast._errors import error_summary
@@ -21,7 +17,7 @@ from safecast.frameworks.jax.private import Executable
 from safecast.frameworks.jax.run import module_edits, variants
 from safecast.frameworks.jax.run.callbacks import CallbackReplay
 from safecast.frameworks.jax.run.comparison import Arrays
-from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
+from safecast.frameworks.jax.run.lowered import Lowered
 from safecast.frameworks.jax.run.numpy_runner import NumpyRunner
 from safecast.frameworks.jax.run.switches import SIMPLIFIER
 from safecast.frameworks.jax.run.variants import INTERPRETED, USUAL, Variant
@@ -109,7 +105,9 @@ class Executors:
         """Spent there without a conviction."""
         self.setup_seconds = 0.0
         """Spent on compiling references, and not yet accounted for."""
-        self._early: dict[Variant, Future[Executable]] = {}
+        self.compile_seconds = 0.0
+        """Of the usual compile."""
+        self.is_numpy_slow = False
 
     @functools.cached_property
     def cures(self) -> list[Variant]:
@@ -125,7 +123,9 @@ class Executors:
         return "it draws from XLA's own random state" if "rng" in self.lowered.names else ""
 
     def usual(self, module: ir.Module) -> Executor:
+        start = time.monotonic()
         self._built[USUAL] = Executor(USUAL, self.request(module, self.lowered.options))
+        self.compile_seconds = time.monotonic() - start
         return self._built[USUAL]
 
     def get(self, variant: Variant) -> Executor:
@@ -148,7 +148,9 @@ class Executors:
 
     @functools.cached_property
     def numpy_runner(self) -> NumpyRunner:
-        return NumpyRunner(self.lowered)
+        start, runner = time.monotonic(), NumpyRunner(self.lowered)
+        self.setup_seconds += time.monotonic() - start
+        return runner
 
     @property
     def can_interpret(self) -> bool:
@@ -168,23 +170,6 @@ class Executors:
         """Donated inputs are saved, and then given to the reference, whose results replace them."""
         _, donated, results = self.lowered.sizes
         return donated + max(donated, results)
-
-    def start_reference(self) -> None:
-        """Compiles it in another thread, beside the usual compile."""
-        variant, future = self.references[0], Future[Executable]()
-        bytecode = bytecode_of(variant.module(self.lowered, *self._bounds))
-
-        def compile() -> None:
-            try:
-                with mlir.make_ir_context():  # one context is not safe in two threads
-                    module, users = ir.Module.parse(bytecode), self.lowered.options
-                    future.set_result(variant.compile_edited(self.request, module, users))
-            except BaseException as error:
-                future.set_exception(error)
-
-        with contextlib.suppress(RuntimeError):  # Python is ending, or out of threads
-            threading.Thread(None, compile, "safecast").start()
-            self._early[variant] = future
 
     @functools.cached_property
     def reference(self) -> Executor:
@@ -218,13 +203,7 @@ class Executors:
     def for_comparing(self, variant: Variant, *edits: module_edits.Edit) -> Executor:
         start = time.monotonic()
         try:
-            if not edits and (early := self._early.pop(variant, None)):
-                return Executor(variant, early.result())
-            edits = (*self._bounds, *edits)
+            edits = (module_edits.bound_loops, *edits) if "while" in self.lowered.names else edits
             return Executor(variant, variant.compile(self.request, self.lowered, *edits))
         finally:
             self.setup_seconds += time.monotonic() - start
-
-    @property
-    def _bounds(self) -> list[module_edits.Edit]:
-        return [module_edits.bound_loops] if "while" in self.lowered.names else []

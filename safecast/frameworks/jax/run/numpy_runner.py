@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -10,15 +11,20 @@ from safecast.frameworks.jax.run import module_edits, reader
 from safecast.frameworks.jax.run.comparison import Arrays, agree
 from safecast.frameworks.jax.run.judge import (
     Evaluator,
+    PlainEvaluator,
     TooSlow,
     is_known,
+    is_quick,
     rejected,
     unconfirmed_count,
+    work_of,
 )
 from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
 from safecast.judge import Case
+from safecast.self_check.limits import Limits
 
 _QUICK_SECONDS = 0.05
+_SECONDS_OF_AN_OP, _SECONDS_OF_AN_ELEMENT, _SLOW_MULTIPLE = 3e-5, 4e-10, 50
 
 
 class NumpyRunner:
@@ -45,8 +51,24 @@ class NumpyRunner:
         pairs = zip(self._evaluate(inputs, math.inf), self._program.results, strict=True)
         return [bound.stored(result.type.dtype) for bound, result in pairs]
 
-    def _evaluate(self, inputs: Arrays, seconds: float) -> list[Any]:
-        def refuse(op: Any, _: object) -> None:
-            raise Inconclusive(f"the judge lacks {op.label}")
+    def run_plainly(self, inputs: Arrays, seconds: float, limits: Limits) -> list[Any]:
+        """Raises Inconclusive, TooSlow or NotImplementedError."""
+        evaluator = PlainEvaluator(_refuse, seconds, limits.need_bytes)
+        results = evaluator.results_of(Case(self._program, tuple(inputs)))
+        if evaluator.unjudged:
+            raise TooSlow
+        return results
 
-        return Evaluator(refuse, seconds, math.inf).run(Case(self._program, tuple(inputs)))
+    @functools.cached_property
+    def plain_seconds(self) -> float:
+        """An estimate, with each loop's body once, and without the time of its products."""
+        ops = list(self._program.walk())
+        work = sum(work_of(op) * (1 if is_quick(op) else _SLOW_MULTIPLE) for op in ops)
+        return len(ops) * _SECONDS_OF_AN_OP + work * _SECONDS_OF_AN_ELEMENT
+
+    def _evaluate(self, inputs: Arrays, seconds: float) -> list[Any]:
+        return Evaluator(_refuse, seconds, math.inf).run(Case(self._program, tuple(inputs)))
+
+
+def _refuse(op: Any, _: object) -> None:
+    raise Inconclusive(f"the judge lacks {op.label}")

@@ -55,11 +55,7 @@ class Variant:
     def compile(
         self, request: private.CompileRequest, lowered: Lowered, *edits: module_edits.Edit
     ) -> Any:
-        return self.compile_edited(request, self.module(lowered, *edits), lowered.options)
-
-    def compile_edited(
-        self, request: private.CompileRequest, module: Any, users: CompileOptions
-    ) -> Any:
+        module, users = self.module(lowered, *edits), lowered.options
         if self.is_alone:
             request, users = request.on_first_device(users)
         token = IS_RECOMPILE.set(True)

@@ -111,7 +111,7 @@ class Rehearsals:
         with contextlib.ExitStack() as stack:
             stack.enter_context(private_frames.nothing_compiles())
             if "is_compiling" in self._names:  # it must take the branches that were traced
-                if not python_state.is_alone():
+                if not (private_frames.is_compiling_by_thread() or python_state.is_alone()):
                     raise Stopped("it asks whether it is being compiled, while other threads run")
                 stack.enter_context(private_frames.as_if_compiling())
             run = _UndoneRun(self._snapshot, plainly, self.saved)

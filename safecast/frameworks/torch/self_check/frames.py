@@ -133,7 +133,9 @@ def _compare(runs: Rehearsals, traced: Mapping[str, Any], written: Mapping[str, 
         for name in list(names):
             if name in numbers and (pair := _as_tensors(moved.get(name), traced[name])):
                 numbers[name].allow_for(pair[0])
-            elif _differs(moved.get(name), traced[name]):
+            elif _differs(moved.get(name), traced[name]) and not _as_tensors(
+                moved.get(name), traced[name]
+            ):
                 return Verdict("undecided", f"rounding alone changes {name}")
     names = [n for n in names if n not in numbers or not numbers[n].is_within(_LEAST_ERROR)]
     if not (names := [name for name in names if numbers.get(name, True)]):
@@ -156,6 +158,11 @@ def _compare(runs: Rehearsals, traced: Mapping[str, Any], written: Mapping[str, 
 def _as_tensors(one: Any, other: Any) -> tuple[Any, Any] | None:
     """If they can be compared element by element. Only a tensor's dtype must be the same."""
     if torch.is_tensor(one) and torch.is_tensor(other):
+        if one.dim() == other.dim() == 0 and {one.dtype, other.dtype} == {
+            torch.float32,
+            torch.float64,
+        }:
+            return one.float(), other.float()  # Dynamo holds a Python float as such a tensor
         return (one, other) if (one.dtype, one.shape) == (other.dtype, other.shape) else None
     arrays = [np.asarray(x) for x in (one, other) if isinstance(x, np.ndarray)]
     if (

@@ -34,7 +34,7 @@ from safecast.frameworks.torch.run.written_out import FORMULAS
 from safecast.frameworks.torch.self_check.extensions import on_risky_extension
 from safecast.frameworks.torch.self_check.safe_points import Alarm, Gate
 from safecast.judge import RIGHT
-from safecast.self_check.budget import BUDGET
+from safecast.self_check.budget import BUDGET, RESERVE_SECONDS
 from safecast.self_check.check import ProgramCheck, SelfCheck, Variants
 from safecast.self_check.schedule import REST_SECONDS, SAMPLED_CALLS
 
@@ -54,8 +54,6 @@ _WATCHED = (*FORMULAS, *EQUATIONS, *_BY_FLOAT64.split())
 _CALL_SECONDS = 8e-6
 """What the way through Python adds, outside of what is timed here."""
 _SECONDS_OF_A_CHECK, _SECONDS_OF_A_BYTE = 3e-4, 2e-9
-_RESERVE_SECONDS = 0.2
-"""Of the budget's advance, for the kinds that are yet to come."""
 _WINDOW_SECONDS = 0.02
 _MOST_KINDS, _MOST_SIGNATURES = 256, 1024
 """For each op."""
@@ -248,7 +246,7 @@ class _WatchedOp:
         if not kind.checks:
             return self_check.is_thorough or self.is_convicted or BUDGET.affords(kind.seconds)
         if kind.calls in SAMPLED_CALLS:
-            return BUDGET.affords(kind.seconds + _RESERVE_SECONDS)
+            return BUDGET.affords(kind.seconds + RESERVE_SECONDS)
         return time.monotonic() > kind.wake and BUDGET.is_turn_of(self._watch, kind.seconds)
 
     def _checked(

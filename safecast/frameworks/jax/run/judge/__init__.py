@@ -22,15 +22,18 @@ from safecast.frameworks.jax.run.judge.evaluator import (
     taken_branch,
     work_of,
 )
+from safecast.frameworks.jax.run.judge.plain import PlainEvaluator, is_quick
 
 __all__ = [
     "LONG_LOOP",
     "Bounded",
     "Evaluator",
+    "PlainEvaluator",
     "Rounding",
     "TooSlow",
     "is_inexact",
     "is_known",
+    "is_quick",
     "narrowed",
     "rejected",
     "taken_branch",

@@ -32,10 +32,12 @@ def precision_of(dtype: str) -> Precision:
     return Precision(float(info.eps), float(info.max), float(least), flushes)
 
 
+@functools.cache
 def is_inexact(dtype: str) -> bool:
     return is_float(dtype) or dtype.startswith("complex")
 
 
+@functools.cache
 def working_dtype(dtype: str) -> np.dtype[Any]:
     if is_inexact(dtype):
         return np.dtype(np.float64 if is_float(dtype) else np.complex128)

@@ -32,7 +32,7 @@ _MOST_WINDOW_ELEMENTS = 2**26
 _ORDER_FREE = ("add", "and", "maximum", "minimum", "multiply", "or", "xor")
 
 
-def _reducer(body: Block) -> str:
+def reducer_of(body: Block) -> str:
     is_plain = len(body.ops) == 1 and set(body.ops[0].operands) == set(body.params)
     return body.ops[0].name if is_plain else ""
 
@@ -59,7 +59,7 @@ def _fold(
     op: Op, call: Call, xs: list[Bounded], starts: list[Bounded], axes: list[int]
 ) -> list[Bounded]:
     (body,), (dtype, shape) = op.regions, op.results[0].type
-    count, reducer = math.prod(xs[0].value.shape[axis] for axis in axes), _reducer(body)
+    count, reducer = math.prod(xs[0].value.shape[axis] for axis in axes), reducer_of(body)
     if reducer == "add" and is_inexact(dtype) and starts[0].value == 0 and starts[0].radius is None:
         return [_summed(lambda a: a.sum(tuple(axes)), xs[0], count, dtype)]
     rows = _each(xs, lambda a: np.moveaxis(a, axes, range(len(axes))).reshape(count, *shape))
@@ -125,7 +125,7 @@ def _combine_at(
 ) -> list[Bounded]:
     """Folds flat `updates` into flat `xs`."""
     dtype, size = body.results[0].type.dtype, xs[0].value.size
-    if _reducer(body) == "add" and xs[0].value.dtype.kind == "f":
+    if reducer_of(body) == "add" and xs[0].value.dtype.kind == "f":
         terms = moved_together(lambda *parts: np.concatenate(parts), [xs[0], updates[0]])
         places = np.concatenate([np.arange(size), targets])
         return [_summed(lambda a: np.bincount(places, a, size), terms, np.bincount(places), dtype)]
@@ -147,9 +147,9 @@ def _combine_at(
         return list(map(settled, values, radii))
 
     results = in_order(np.arange(targets.size))
-    if _reducer(body) in _ORDER_FREE:
+    if reducer_of(body) in _ORDER_FREE:
         return results
-    if _reducer(body) == "subtract" or np.bincount(targets, minlength=1).max() < 2:
+    if reducer_of(body) == "subtract" or np.bincount(targets, minlength=1).max() < 2:
         return list(map(either, results, in_order(np.arange(targets.size)[::-1])))
     return [r.unknown_where(np.bincount(targets, minlength=size) > 1) for r in results]
 

@@ -85,21 +85,20 @@ def _products(
     )
 
 
+def stacked(op: Op, side: str, x: Array) -> Array:
+    """An operand of a product with three axes: the batch, its own, and the one that is summed."""
+    batch = op.integers(f"dot_dimension_numbers.{side}_batching_dimensions")
+    summed = op.integers(f"dot_dimension_numbers.{side}_contracting_dimensions")
+    groups = batch, [axis for axis in range(x.ndim) if axis not in batch + summed], summed
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
+
+
 def _dot(op: Op, a: Bounded, b: Bounded) -> Bounded:
-    def axes(side: str, x: Array) -> tuple[list[int], list[int], list[int]]:
-        batch = op.integers(f"dot_dimension_numbers.{side}_batching_dimensions")
-        summed = op.integers(f"dot_dimension_numbers.{side}_contracting_dimensions")
-        return batch, [axis for axis in range(x.ndim) if axis not in batch + summed], summed
-
-    def stacked(side: str, x: Array) -> Array:
-        groups = axes(side, x)
-        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
-        return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
-
     def combine(x: Array, y: Array) -> Array:
         return np.asarray(x @ y.transpose(0, 2, 1))
 
-    a, b = a.moved(lambda x: stacked("lhs", x)), b.moved(lambda x: stacked("rhs", x))
+    a, b = a.moved(lambda x: stacked(op, "lhs", x)), b.moved(lambda x: stacked(op, "rhs", x))
     (batch, rows, terms), columns = a.value.shape, b.value.shape[1]
 
     def block(window: slabs.Window) -> Bounded:
@@ -117,9 +116,9 @@ def _dot(op: Op, a: Bounded, b: Bounded) -> Bounded:
     return result.moved(lambda x: x.reshape(op.results[0].type.shape))
 
 
-def _convolution(op: Op, a: Bounded, b: Bounded) -> Bounded:
+def convolver(op: Op) -> Bilinear:
     layouts = [text.split(", ") for text in re.findall(r"\[(.*?)\]", op.attrs["dimension_numbers"])]
-    rank = a.value.ndim - 2
+    rank = len(op.operands[0].type.shape) - 2
     spatial = [str(axis) for axis in range(rank)]
     orders = [["b", *spatial, "f"], [*spatial, "i", "o"], ["b", *spatial, "f"]]
     image_axes, kernel_axes, result_axes = (
@@ -158,8 +157,13 @@ def _convolution(op: Op, a: Bounded, b: Bounded) -> Bounded:
             total += patch @ kernel[place].reshape(features, groups, -1).transpose(1, 0, 2)
         return total.transpose(1, 0, 2).reshape(shape).transpose(np.argsort(result_axes))
 
-    terms = b.value.size // max(shape[-1], 1)
-    result = _products(op, combine, a, b, terms, is_matrix=True)
+    return combine
+
+
+def _convolution(op: Op, a: Bounded, b: Bounded) -> Bounded:
+    kernel_layout = re.findall(r"\[(.*?)\]", op.attrs["dimension_numbers"])[1].split(", ")
+    terms = b.value.size // max(b.value.shape[kernel_layout.index("o")], 1)
+    result = _products(op, convolver(op), a, b, terms, is_matrix=True)
     return result.unknown_where(~np.isfinite(result.value))  # padding may or may not be multiplied
 
 
