@@ -2,7 +2,7 @@
 
 python -m benchmarks.torch_self_check [NAME ...] [--steps 2] [--costs]
 
-No rule is on. Times are CPU time on one thread. With --costs, a first process misses the caches of
+No rule is on. Times are wall time on one thread. With --costs, a first process misses the caches of
 AOTAutograd and Inductor but finds its C++ built, which leaves out a cost that both sides share.
 Needs the package transformers. Exits 1 after a false alarm or a changed bit.
 """
@@ -46,9 +46,9 @@ def run(name: str, steps: int, is_checked: bool, tag: str) -> Run:
     torch.manual_seed(0)
     step, digest, times = PROGRAMS[name](), hashlib.sha256(), []
     for _ in range(steps):
-        start = sum(os.times()[:4])
+        start = time.monotonic()
         results = step()
-        times.append(sum(os.times()[:4]) - start)
+        times.append(time.monotonic() - start)
         for tensor in (*results, torch.get_rng_state()):
             digest.update(tensor.detach().reshape(-1).view(torch.uint8).numpy())
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -94,7 +94,8 @@ def costs(name: str) -> str:
         )
     return (
         f"first process {first[1].seconds / first[0].seconds:.2f}x of {first[0].seconds:.1f} s, "
-        f"memory {first[1].memory / first[0].memory:.2f}x; "
+        f"memory {first[1].memory / first[0].memory:.2f}x "
+        f"({(first[1].memory - first[0].memory) >> 10:+} MB); "
         f"second {second[0].seconds / second[1].seconds:.2f}x of {second[1].seconds:.1f} s"
     )
 

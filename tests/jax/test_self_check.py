@@ -239,7 +239,7 @@ def test_switching_it_off_keeps_heals_and_findings(monkeypatch):
     assert {tuple(is_valid(NAN).tolist()) for _ in range(50)} == {(False, True)}
     result = safecast.status().self_check
     assert (len(seen), len(result.findings), result.to_json()["checked_calls"]) == (1, 1, 1)
-    assert "SAFECAST_VERIFY" not in os.environ
+    assert os.environ["SAFECAST_VERIFY"] == "0"
 
 
 def test_a_heal_keeps_a_false_mask_at_zero():

@@ -7,7 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from safecast.frameworks.jax.run.judge import conversions, elementwise, linear, movement
+from safecast.frameworks.jax.run.judge import (
+    conversions,
+    elementwise,
+    error_functions,
+    linear,
+    movement,
+)
 from safecast.frameworks.jax.run.judge.bounded import Bounded
 from safecast.frameworks.jax.run.judge.evaluator import Evaluator, RunAlone, Scope
 from safecast.frameworks.jax.run.judge.folding import reducer_of
@@ -19,7 +25,8 @@ _FLOATS = ("float32", "bfloat16", "float16")
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     **elementwise.SMOOTH, **elementwise.STEPS, "abs": np.abs, "add": np.add, "divide": np.divide,
     "maximum": np.maximum, "minimum": np.minimum, "multiply": np.multiply, "negate": np.negative,
-    "square": np.square, "subtract": np.subtract,
+    "square": np.square, "subtract": np.subtract, "erf": error_functions.erf,
+    "erfc": error_functions.erfc, "erf_inv": error_functions.erf_inv,
 }  # fmt: skip
 _REDUCERS = ("add", "maximum", "minimum")
 _JOINING = ("concatenate", "dynamic_update_slice", "pad")
