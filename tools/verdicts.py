@@ -1,11 +1,11 @@
 """Holds the self-check and the hunt's judge to their stored verdicts on the installed releases.
 
-    python -m tools.verdicts [--store] FRAMEWORK [CORPUS ...]
+    python -m tools.verdicts [--store] [--thorough] FRAMEWORK [CORPUS ...]
 
 No rule is on. The corpora:
 
-    faulty      the table's probes that are silently wrong here, under the self-check
-    healthy     programs without a fault, under the self-check
+    faulty      the table's probes that are silently wrong here, under the default self-check
+    healthy     programs without a fault, under the default self-check
     generated   the first programs of the hunt's seed 0, bare and guarded
 
 Exits with 1 if a verdict differs from tests/data/verdicts/. `--store` replaces them instead.
@@ -27,6 +27,7 @@ from typing import Any
 import safecast
 from safecast.adapter import adapters
 from safecast.sandbox import CallFailed, Sandbox
+from safecast.self_check.budget import BUDGET
 from tools import matrix
 
 FOLDER = Path(__file__).parents[1] / "tests" / "data" / "verdicts"
@@ -38,12 +39,17 @@ Verdicts = Iterator[tuple[str, str]]
 def under_self_check(run: Callable[[], str | None]) -> str:
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as os.environ["SAFECAST_CACHE"]:
-        safecast.install(verify=True)
+        os.environ["SAFECAST_VERIFY"] = os.environ.get("THOROUGH", "")  # the sandbox sets it to 0
+        safecast.install()
+        BUDGET._start_anew()
         try:
             problem = run()
             result = safecast.status().self_check
         finally:
             safecast.uninstall()
+    if tally := os.environ.get("OUTPUTS_FILE"):
+        with open(tally, "a") as file:
+            print(*map(result.to_json().get, ("decided_outputs", "outputs")), file=file)
     variants = [f"healed by {found.healed_by}" for found in result.findings]
     return "; ".join([result.headline(), *variants, *(["still wrong"] if problem else [])])
 
@@ -74,7 +80,7 @@ def call(sandbox: Sandbox, function: Callable[..., Any], *arguments: Any) -> str
 def faulty(framework: str, sandbox: Sandbox) -> Verdicts:
     rules = [rule for rule in matrix.TABLE.of(framework) if rule.tier == "default"]
     if framework == "torch":
-        rules = [r for r in rules if r.probes[0].get("compiled", "program" in r.probes[0])]
+        rules = [rule for rule in rules if "program" in rule.probes[0]]
     for rule in rules:
         probe = rule.probes[0]
         if not probe.get("corrupts_memory") and (
@@ -112,6 +118,7 @@ CORPORA = {corpus.__name__: corpus for corpus in (faulty, healthy, generated)}
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--store", action="store_true")
+    parser.add_argument("--thorough", action="store_true", help="with verify=True")
     parser.add_argument("framework", choices=GENERATED_PROGRAMS)
     parser.add_argument("corpora", nargs="*", metavar="CORPUS", default=list(CORPORA))
     options = parser.parse_args()
@@ -121,8 +128,17 @@ def main() -> int:
         path = FOLDER / f"{options.framework}-{release}-{corpus}.json"
         if not (options.store or path.exists()):
             parser.error(f"{path} does not exist; --store makes it")
-        with Sandbox({"SAFECAST_IGNORE_TABLE": "1"}) as sandbox:
-            found = dict(CORPORA[corpus](options.framework, sandbox))
+        variables = {"SAFECAST_IGNORE_TABLE": "1", "THOROUGH": "1" * options.thorough}
+        with tempfile.NamedTemporaryFile("r") as tally:
+            with Sandbox({**variables, "OUTPUTS_FILE": tally.name}) as sandbox:
+                found = dict(CORPORA[corpus](options.framework, sandbox))
+            counts = list(map(int, tally.read().split()))
+        ran = [
+            verdict for verdict in found.values() if "coverage" in verdict or "program" in verdict
+        ]
+        right = sum("still wrong" not in verdict for verdict in ran)
+        decided = f"{sum(counts[::2])} of {sum(counts[1::2])} outputs decided"
+        print(f"{right} of {len(ran)} end right; {decided}")
         if options.store:
             FOLDER.mkdir(exist_ok=True)
             path.write_text(json.dumps(found, indent=0) + "\n")

@@ -15,6 +15,9 @@ _LOOKING_SHARE, _LOOKING_SECONDS = 0.25, 0.1
 
 
 class Budget:
+    _for_looks: float
+    _filled: float
+
     def __init__(self) -> None:
         self.share = 0.0
         self.is_paused = False
@@ -71,8 +74,7 @@ class Budget:
 
     def _start_anew(self) -> None:
         self._start, self._spent, self._lock = time.monotonic(), 0.0, threading.RLock()
-        self._for_looks: float = _LOOKING_SECONDS
-        self._filled: float = self._start
+        self._for_looks, self._filled = _LOOKING_SECONDS, self._start
         self._queue: dict[int, float] = {}
 
 

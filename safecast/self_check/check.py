@@ -250,11 +250,10 @@ class ProgramCheck:
     def charged(self) -> Iterator[None]:
         """Around work for a check that is due. `judge` accounts for its own."""
         start = time.monotonic()
-        limits.note_peak(is_from_check=False)
         try:
-            yield
+            with limits.apart_from_peak():
+                yield
         finally:
-            limits.note_peak(is_from_check=True)
             if self._schedule.is_charged:
                 BUDGET.spend(time.monotonic() - start)
 
@@ -265,6 +264,7 @@ class ProgramCheck:
         blamed: ProgramCheck | None = None,
         is_fatal: Callable[[], object] = lambda: False,
         repeats: Callable[[], bool] = lambda: True,
+        outputs: int = 1,
     ) -> Verdict | None:
         """Checks a call that is due. None if that was not possible.
 
@@ -287,7 +287,7 @@ class ProgramCheck:
             schedule.seconds = max(seconds - setup, 0)
             if verdict is None:
                 return None
-            gap = self._count_check(verdict)
+            gap = self._count_check(verdict, outputs)
             if verdict.is_wrong:
                 schedule.begin_trials()
                 with contextlib.suppress(Exception):
@@ -365,14 +365,21 @@ class ProgramCheck:
     def crashes_in(self, step: str) -> int:
         return self._cache.crashes_in(step) if self._cache else 0
 
-    def _count_check(self, verdict: Verdict) -> str:
+    def _count_check(self, verdict: Verdict, outputs: int) -> str:
         """Gives a sentence on the calls that were skipped before this one."""
         skipped, since = self._unchecked_calls - 1, self._last_check
+        if self.program.layer == "compiler":
+            share = 1 if verdict.outcome in ("right", "wrong") else verdict.decided
+            self._self_check.results._totals.update(
+                outputs=outputs, decided_outputs=round(share * outputs)
+            )
         if verdict.outcome == "unchecked":
             return ""
         self._totals["checked_calls"] += 1
         self._unchecked_calls = 0
-        self._self_check.results._last_check = self._last_check = time.time()
+        self._last_check = time.time()
+        if self.program.layer == "compiler":
+            self._self_check.results._last_check = self._last_check
         if skipped < 1 and not self._is_on_fast_path:
             return ""
         calls = "Its calls" if self._is_on_fast_path else f"Its {skipped} calls"

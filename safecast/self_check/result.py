@@ -18,6 +18,7 @@ _LAYERS = {"tracing": "traced functions", "kernel": "kinds of kernel calls"}
 _TOTALS = (
     *(f"{layer}_{verdict}" for layer in _LAYERS for verdict in OUTCOMES),
     "right", "right_ops", "remembered", "remembered_ops", "calls", "checked_calls",
+    "outputs", "decided_outputs",  # of the checked calls
     "on_fast_path",  # programs whose further calls nobody counts
 )  # fmt: skip
 

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import sys
 import time
 from pathlib import Path
 
@@ -167,9 +168,10 @@ def test_the_switch_of_pytest_heals_a_suite(python, write):
         def test_valid():
             assert not jax.jit(lambda x: abs(x) > -1)(np.float32([np.nan, 1]))[0]
     """)  # fmt: skip
-    assert python("-m", "pytest", "-q", "--safecast").returncode == 1
-    done = python("-m", "pytest", "-q", "--safecast-verify")
-    assert done.returncode == 0 and "1 wrong" in done.stdout, done.stdout
+    assert python("-m", "pytest", "-q", "--safecast", SAFECAST_VERIFY="0").returncode == 1
+    for switch, variable in (("--safecast", ""), ("--safecast-verify", "0")):
+        done = python("-m", "pytest", "-q", switch, SAFECAST_VERIFY=variable)
+        assert done.returncode == 0 and "1 wrong" in done.stdout, done.stdout
 
 
 def warmed_up(function):
@@ -305,3 +307,68 @@ def test_no_stand_in_for_an_interpreted_program_escapes(python, write, fault, sa
     done = python(write("save.py", _NO_COMPILE_WORKS.format(fault=fault)))
     assert done.stdout == "[2. 3.] [2. 3.]\n" + saved, done.stderr
     assert saved or "does not support serialization" in done.stderr
+
+
+def test_a_plain_install_heals_the_first_call_and_children_check_too(by_default, python):
+    safecast.install()
+    with pytest.warns(safecast.SafecastWarning):
+        assert faulty()(NAN).tolist() == [False, True]
+    script = "import jax, numpy; print(jax.jit(lambda x: abs(x) > -1)(numpy.float32('nan')))"
+    path = {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], *sys.path])}
+    assert python("-c", script, **path).stdout == "False\n"
+    safecast.install(verify=False)
+    assert python("-c", script, **path).stdout == "True\n"
+
+
+def test_the_first_call_that_is_not_finite_is_healed_in_that_call(by_default):
+    safecast.install(check_budget=0.5)
+    function = warmed_up(jax.jit(lambda x: jnp.where(abs(x) > -1, x, 0)))
+    with pytest.warns(safecast.SafecastWarning):
+        assert function(NAN).tolist() == [0, 1]
+
+
+def test_a_half_type_loosens_only_the_outputs_that_it_feeds():
+    def both(x, w):
+        return (abs(x) > -1).astype(np.float32).mean(), jnp.sin(w.astype(jnp.bfloat16))
+
+    result = safecast.verify(jax.jit(both), np.float32([np.nan, *range(127)]), NAN[1:])
+    assert result.findings and result.value[0] == 127 / 128
+
+
+def test_an_output_of_pure_noise_is_named_and_the_others_are_judged():
+    def gradients(x, bias):
+        def loss(x, bias):
+            return jnp.sin(jax.nn.standardize(x * x + bias, 0)).sum()
+
+        by_x, by_bias = jax.grad(loss, (0, 1))(x, bias)
+        return by_x, jnp.sign(by_bias), x + 1
+
+    x = np.random.default_rng(0).normal(size=(999, 300)).astype(np.float32)
+    result = safecast.verify(jax.jit(gradients), x, x[0])
+    assert "result 1" in repr(result) and "2 of its 3 outputs are right" in repr(result)
+    assert result.coverage == pytest.approx(2 / 3)
+
+
+def test_an_exact_quotient_has_no_excuse_at_a_threshold():
+    x = np.arange(64, dtype=np.float32) * 7
+    assert safecast.verify(jax.jit(lambda x: jnp.ceil(x / 7)), x).value.tolist() == list(range(64))
+
+
+def test_a_large_program_is_held_to_numpy_without_a_second_compile(by_default, monkeypatch):
+    from benchmarks.measuring import cnn, transformer
+
+    monkeypatch.setattr("safecast.frameworks.jax.run.call_judge._LEAST_NUMPY_SECONDS", 600)
+    programs = transformer(jnp.float32, 1), cnn(jnp.float32)
+    safecast.install()
+    monkeypatch.setattr("safecast.frameworks.jax.run.variants.Variant.compile", None)
+    for function, arguments in programs:
+        jax.jit(function)(*arguments)
+    assert safecast.status().self_check.headline() == "programs: 2 right; coverage 100%"
+
+
+def test_a_call_that_is_not_checked_does_not_wait_for_its_results(by_default):
+    safecast.install(check_budget=1e-6)
+    function = jax.jit(lambda x: jax.lax.fori_loop(0, 30, lambda _, x: jnp.tanh(x @ x), x))
+    x = jnp.eye(600)
+    results = [function(x).is_ready() for _ in range(4) if function(x).block_until_ready().size]
+    assert not all(results)

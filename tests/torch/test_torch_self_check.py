@@ -499,3 +499,73 @@ def test_torchrun_names_the_rank_and_line_of_a_fault(python, write, tmp_path, mo
     for rank, status in enumerate(statuses):
         (fired,) = (rule for rule in status["rules"] if rule["fired"])
         assert f"rank {rank}: {fired['id']} x{fired['fired']}, first at {script}:6" in done.stderr
+
+
+def test_a_plain_install_heals_the_first_call(by_default):
+    safecast.install()
+    with planting.scaled(aten.amax.default), healing():
+        assert torch.compile(largest)(ramp()) == 17
+
+
+def test_the_first_call_that_is_not_finite_is_healed_in_that_call(by_default):
+    safecast.install(check_budget=0.5)
+    compiled = torch.compile(largest)
+    with planting.scaled(aten.amax.default):
+        assert {compiled(1 - ramp()).item() for _ in range(100)} == {1}
+        with healing("has inf where"):
+            assert compiled(ramp() * 2e37).isfinite()
+
+
+def test_what_only_moves_data_may_not_differ_at_all():
+    x = torch.full((16,), 100.0, dtype=torch.bfloat16)
+    with planting.scaled(aten.amax.default, 1.01):
+        result = safecast.verify(torch.compile(lambda x: x.amax(0)), x)
+    assert result.findings and result.value == 100
+
+
+def test_a_small_element_is_judged_beside_large_ones():
+    def from_exp(right, x):
+        return planting.lowering.sub(planting.lowering.exp(x), 1.0)
+
+    x = torch.cat([ramp() / 8, torch.tensor([1e-9])])
+    with planting.lowered(aten.expm1.default, from_exp):
+        result = safecast.verify(torch.compile(lambda x: x.expm1()), x)
+    assert result.findings and result.value[-1] > 0
+
+
+def test_a_quotient_of_exact_operands_has_no_excuse_at_a_threshold():
+    x = torch.arange(64.0)
+    assert torch.equal(safecast.verify(torch.compile(lambda x: x // 0.1), x).value, x // 0.1)
+
+
+def test_forward_tangents_are_compared(by_default):
+    safecast.install()
+    compiled, forward_ad = torch.compile(sine), torch.autograd.forward_ad
+    compiled(ramp())
+    with forward_ad.dual_level(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tangent = forward_ad.unpack_dual(compiled(forward_ad.make_dual(ramp(), ramp()))).tangent
+    torch.testing.assert_close(tangent, ramp().cos() * ramp())
+
+
+def test_a_graph_that_is_differentiated_twice_is_left_uncompiled(by_default):
+    safecast.install()
+    x = ramp().requires_grad_()
+    with healing("cannot be differentiated again"):
+        (slope,) = torch.autograd.grad(torch.compile(sine)(x).sum(), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], -ramp().sin())
+
+
+def test_a_check_that_outlasts_its_deadline_is_given_up(by_default, monkeypatch):
+    monkeypatch.setattr("safecast.self_check.limits.SECONDS", -1)
+    safecast.install()
+    assert torch.compile(largest)(ramp()) == 17
+    assert "largest: unchecked: a plain run would take too long" in repr(tally())
+
+
+def test_large_arguments_are_shared_with_a_check_unless_they_are_written_to(by_default):
+    safecast.install()
+    total = torch.zeros(2**23 + 2**20)
+    torch.compile(lambda total: total.add_(1))(total)
+    assert total.min() == total.max() == 1
+    assert tally().to_json()["right"] == 1

@@ -244,7 +244,9 @@ class CheckedExecutable:
         ):
             cures = Variants(judge.candidates(), judge.is_right_as, self._use, judge.run_as)
             judges = [functools.partial(self._counting_setup, each) for each in judge.judges]
-            check.judge(judges, cures, is_fatal=judge.is_fatal, repeats=judge.repeats)
+            check.judge(
+                judges, cures, is_fatal=judge.is_fatal, repeats=judge.repeats, outputs=len(results)
+            )
         if self._current is before:
             return results
         if (healed := judge.results[self._current.variant.name]) is None:

@@ -489,11 +489,12 @@ def has_saved_tensor_hooks() -> bool:
         return True
 
 
+_FORWARD_AD = torch.autograd.forward_ad
 version_of = operator.attrgetter("_version")
 
 
 def is_in_dual_level() -> bool:
-    return bool(torch.autograd.forward_ad._current_level >= 0)
+    return _FORWARD_AD._current_level >= 0  # type: ignore[no-any-return]
 
 
 def next_autograd_number() -> int:

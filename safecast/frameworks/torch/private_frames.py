@@ -82,8 +82,13 @@ def resolve(source: str, local: Mapping[str, Any], globals_: Mapping[str, Any]) 
     return eval(source, {**helpers, "L": local, "G": globals_})
 
 
-def with_detour(code: CodeType, test: Callable[..., bool], detour: Callable[..., Any]) -> CodeType:
-    """The code, but beginning with `if test(*cells): return detour(*cells)`."""
+def with_detour(
+    code: CodeType, owner: object, test: Callable[..., bool], detour: Callable[..., Any]
+) -> CodeType:
+    """The code, but beginning with this, whose first test runs no Python:
+
+    if next(owner.skips, True) and test(*cells): return detour(*cells)
+    """
     tools = importlib.import_module("torch._dynamo.bytecode_transformation")
     make = tools.create_instruction
     jump = "POP_JUMP_FORWARD_IF_FALSE" if sys.version_info[:2] == (3, 11) else "POP_JUMP_IF_FALSE"
@@ -96,7 +101,10 @@ def with_detour(code: CodeType, test: Callable[..., bool], detour: Callable[...,
     def insert(instructions: list[Any], options: Any) -> None:
         start = next((n + 1 for n, x in enumerate(instructions) if x.opname == "RESUME"), 0)
         rest = make("NOP")
-        added = [*call(test), make(jump, target=rest), *call(detour), make("RETURN_VALUE"), rest]
+        added = [make("LOAD_CONST", argval=x) for x in (next, owner)]
+        added += [make("LOAD_ATTR", argval="skips"), make("LOAD_CONST", argval=True)]
+        added += [*tools.create_call_function(2, True), make(jump, target=rest)]
+        added += [*call(test), make(jump, target=rest), *call(detour), make("RETURN_VALUE"), rest]
         instructions[start:start] = added
 
     changed = tools.transform_code_object(code, insert)

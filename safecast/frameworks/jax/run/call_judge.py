@@ -122,13 +122,16 @@ class CallJudge(contextlib.ExitStack):
         if self._is_suspect or executors.is_numpy_slow or not executors.can_interpret:
             return None
         try:
-            if (verdict := self._in_numpy.judge(self._outputs)) is not None:
+            verdict = self._in_numpy.judge(self._outputs)
+            # The compiled plain run may leave fewer outputs open, but takes longer than they merit.
+            is_enough = verdict is not None and verdict.decided > 0.5 and not executors.is_thorough
+            if verdict == RIGHT or is_enough:
                 return verdict
         except (Inconclusive, TooSlow, NotImplementedError):
             executors.is_numpy_slow = True
             return None
         pairs = ((self._outputs[n], self._in_numpy.outputs[n]) for n in self._in_numpy.open)
-        self._is_doubted = any(itertools.starmap(comparison.is_gross, pairs))
+        self._is_doubted = verdict is None and any(itertools.starmap(comparison.is_gross, pairs))
         return None
 
     def _run_in_numpy(self, inputs: Arrays) -> list[Array]:
@@ -189,6 +192,12 @@ class CallJudge(contextlib.ExitStack):
         return self._run(self._executors.lenient) if self._executors.has_masks else self._plain
 
     def _in_sandbox(self) -> Verdict:
+        executors = self._executors
+        if self._compiled.open and executors.is_small and executors.can_interpret:
+            flip = executors.numpy_runner.flips(self._snapshot.inputs, self._outputs)
+            self._is_convicted_by_plain = flip is not None
+            if flip is not None:
+                return flip
         verdict = self._ask_sandbox()
         return verdict if verdict.is_wrong else self._acquittal or verdict
 

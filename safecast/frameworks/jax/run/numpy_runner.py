@@ -6,6 +6,8 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from safecast._errors import Inconclusive
 from safecast.frameworks.jax.run import module_edits, reader
 from safecast.frameworks.jax.run.comparison import Arrays, agree
@@ -19,8 +21,16 @@ from safecast.frameworks.jax.run.judge import (
     unconfirmed_count,
     work_of,
 )
+from safecast.frameworks.jax.run.judge.bounded import (
+    Bounded,
+    is_representable,
+    precision_of,
+    settled,
+)
 from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
-from safecast.judge import Case
+from safecast.frameworks.jax.run.program import Op
+from safecast.frameworks.jax.run.worker import compare
+from safecast.judge import Case, Verdict
 from safecast.self_check.limits import Limits
 
 _QUICK_SECONDS = 0.05
@@ -45,6 +55,20 @@ class NumpyRunner:
         # Faults of the last bit are not the self-check's matter.
         values = [bound.stored(got.dtype.name) for bound, got in pairs]
         return agree(outputs, values, self._lowered.roundings)
+
+    def flips(self, inputs: Arrays, outputs: Arrays) -> Verdict | None:
+        """Convicts a result that is off by more than last places, though nothing before it had to
+        round. XLA may divide by way of a reciprocal, but `ceil(21 / 7)` must be 3."""
+        try:
+            case = Case(self._program, tuple(inputs))
+            expected = Evaluator(_refuse, _QUICK_SECONDS, math.inf, _exact_quotients).run(case)
+        except (Inconclusive, TooSlow):
+            return None
+        pairs = zip(expected, outputs, strict=True)
+        values = [np.where(x.rejects(got), x.stored(got.dtype.name), got) for x, got in pairs]
+        if agree(outputs, values, self._lowered.roundings):
+            return None
+        return compare([Bounded.exactly(x) for x in values], outputs)
 
     def run(self, inputs: Arrays) -> list[Any]:
         """Raises Inconclusive."""
@@ -72,3 +96,16 @@ class NumpyRunner:
 
 def _refuse(op: Any, _: object) -> None:
     raise Inconclusive(f"the judge lacks {op.label}")
+
+
+def _exact_quotients(op: Op, result: Bounded, dtype: str) -> Bounded:
+    if op.name != "divide" or result.radius is None or result.value.dtype.kind != "f":
+        return result
+    # Any more than the op's own two last places was carried over from its operands.
+    is_own = result.radius <= 2.001 * precision_of(dtype).eps * np.abs(result.value)
+    is_exact = (
+        is_own
+        & is_representable(result.value, dtype)
+        & (dtype != "float64" or result.value % 1 == 0)
+    )
+    return settled(result.value, np.where(is_exact, 0, result.radius))

@@ -111,7 +111,7 @@ class Dispatcher:
     def _registered(self, op: Operator, key: str) -> _Slot:
         if (op, key) not in self._slots:
             behind = private.kernel_behind(op, key)
-            if private.parameter_types(op)[:2] == [("self", "Tensor"), ("other", "Tensor")]:
+            if takes_numbers(op):
                 behind = _taking_numbers(behind)
             slot = _Slot(behind)
             slot.unregister = private.register_kernel(op, key, _calling(slot))
@@ -139,20 +139,24 @@ def _on_cpu(guarded: Function, behind: Function) -> Function:
     return guarded if CPU_KEY == "CPU" else kernel
 
 
+def takes_numbers(op: Operator) -> bool:
+    return private.parameter_types(op)[:2] == [("self", "Tensor"), ("other", "Tensor")]
+
+
 def _taking_numbers(behind: Function) -> Function:
     """A number that torch had wrapped in a tensor arrives bare, and must be wrapped again."""
 
     def kernel(keys: Any, first: Any, second: Any, *rest: Any, **options: Any) -> Any:
         if not isinstance(second, torch.Tensor):
-            second = _wrapped(second, first)
+            second = as_tensor_beside(second, first)
         elif not isinstance(first, torch.Tensor):
-            first = _wrapped(first, second)
+            first = as_tensor_beside(first, second)
         return behind(keys, first, second, *rest, **options)
 
     return kernel
 
 
-def _wrapped(number: Any, beside: Any) -> Any:
+def as_tensor_beside(number: Any, beside: Any) -> Any:
     dtype = torch.result_type(beside, number)
     return _scalar(number, dtype) if number else _scalar.__wrapped__(number, dtype)  # 0.0 == -0.0
 

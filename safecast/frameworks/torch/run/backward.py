@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.run.observing import outputs_of, zeros_for
-from safecast.frameworks.torch.run.snapshot import Snapshot
+from safecast.frameworks.torch.run.observing import outputs_of
 from safecast.judge import OutputKey
 
 Gradients = dict[OutputKey, Any]
@@ -88,25 +87,3 @@ def _reviewing(
         return tuple(returned)
 
     return backward
-
-
-def differentiable_gradients(
-    module: Any, snapshot: Snapshot, inputs: Sequence[Any], cotangents: Gradients
-) -> Gradients:
-    """By the graph op by op, on the call's own inputs, which it must not change."""
-    if any(key.kind != "result" for key in cotangents):
-        raise NotImplementedError("it starts from a value that is not returned")
-    # Through views, so that the gradient by one input leaves out the way through another.
-    views = [x.view_as(x) if getattr(x, "requires_grad", False) else x for x in inputs]
-    with snapshot.casting():
-        results = outputs_of((), module(*views))
-    wanted = {OutputKey("gradient", n): x for n, x in enumerate(views) if x is not inputs[n]}
-    roots = {key: results[key] for key in cotangents if results[key].requires_grad}
-    seeds = [cotangents[key] for key in roots]
-    found = torch.autograd.grad(
-        [*roots.values()], [*wanted.values()], seeds, create_graph=True, allow_unused=True
-    )
-    return {
-        key: zeros_for(wanted[key]) if x is None else x
-        for key, x in zip(wanted, found, strict=True)
-    }

@@ -74,13 +74,14 @@ class CallJudge:
         self.plain: Observation = run.observe(self.cotangents, None, thinned if gradients else None)
         return run
 
-    def repeats(self, function: Callable[..., Any]) -> bool:
-        """False if further runs differ from the one last compared, and not for their draws."""
-        seen = self._seen
-        runs = (observe(function, self.snapshot, self.cotangents).values for _ in range(2))
-        return self.is_random or not any(
-            Difference(values[key], x) for values in runs for key, x in seen.items()
-        )
+    def repeats(self, function: Callable[..., Any], is_rehearsed: bool = True) -> bool:
+        """False if further runs differ, and not for their draws. A rehearsal that was last
+        compared counts as one. A real call does not, since more than its inputs may bear on it."""
+        if self.is_random:
+            return True
+        runs = [observe(function, self.snapshot, self.cotangents).values for _ in range(2)]
+        seen = self._seen if is_rehearsed else runs.pop()
+        return not any(Difference(values[key], x) for values in runs for key, x in seen.items())
 
     def try_out(self, function: Callable[..., Any], is_built: bool = False) -> Verdict:
         """Runs it on copies of the arguments. It is built if a call compiles nothing."""

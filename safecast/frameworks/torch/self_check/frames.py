@@ -7,10 +7,11 @@ I/O, and Dynamo lists the objects that it changes, so that each rehearsal can be
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -39,6 +40,7 @@ from safecast.self_check.check import SPOILED, SelfCheck, Uncheckable, Variants
 _INLINED = {"autograd_function_apply", "tag_activation_checkpoint"}
 _TORCHS_OWN = ("torch/_higher_order_ops/", "torch/nn/attention/", "<eval_with_key>")
 """Frames that torch compiles for its own sake."""
+_SKIPPED_CALLS, _BUSY_SECONDS = 31, 0.01
 _LEAST_ERROR = 1e-3
 """NumPy's and Python's functions may be less exact than torch's, or more."""
 
@@ -50,6 +52,9 @@ class CheckedFrame:
         line = graph.last_line(trace.graphs[0]) or f"{code.co_filename}:{code.co_firstlineno}"
         self._check = self_check.program(None, name, line, 1, layer="tracing")
         self._lock, self._wake, self._is_healed = threading.Lock(), 0.0, False
+        self.skips: Iterator[bool] = iter(())
+        """While calls come quickly, most do not even read the clock."""
+        self._last_look = 0.0
 
     def code(self) -> CodeType | None:
         trace = self._trace
@@ -60,7 +65,9 @@ class CheckedFrame:
             return None
         private.never_compile(self._is_wrong)
         private.never_compile(self._run_as_written)
-        return private_frames.with_detour(trace.transformed, self._is_wrong, self._run_as_written)
+        return private_frames.with_detour(
+            trace.transformed, self, self._is_wrong, self._run_as_written
+        )
 
     def _why_unchecked(self) -> str | None:
         trace = self._trace
@@ -83,7 +90,10 @@ class CheckedFrame:
 
     def _is_wrong(self, *cells: Any) -> bool:
         """Called first thing by the frame's code."""
-        if time.monotonic() < self._wake:
+        if (now := time.monotonic()) < self._wake:
+            if now - self._last_look < _BUSY_SECONDS and not self._is_healed:
+                self.skips = itertools.repeat(False, _SKIPPED_CALLS)
+            self._last_look = now
             return self._is_healed
         if self._lock.acquire(blocking=False):
             try:
@@ -102,7 +112,7 @@ class CheckedFrame:
         return frame.run(self._trace.original, frame.arguments)
 
     def _heal(self, variant: str) -> None:
-        self._is_healed = True
+        self._is_healed, self.skips = True, iter(())
 
     def _judge(self, frame: Frame) -> Verdict:
         if private.is_under_mode_or_transform():

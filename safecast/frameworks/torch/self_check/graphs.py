@@ -11,7 +11,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,24 +19,20 @@ import torch
 
 from safecast._errors import KnownFaultError, error_summary
 from safecast.frameworks.torch import private, tap
+from safecast.frameworks.torch.ir.calls import flattened
 from safecast.frameworks.torch.ir.fx_view import copy_of
 from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.run import graph, variants
-from safecast.frameworks.torch.run.backward import BackwardPass, Gradients, differentiable_gradients
+from safecast.frameworks.torch.run.backward import BackwardPass, Gradients
 from safecast.frameworks.torch.run.call_judge import CallJudge, is_compilers
 from safecast.frameworks.torch.run.draws import Draws
 from safecast.frameworks.torch.run.fork_trial import crash_in_fork
+from safecast.frameworks.torch.run.gradient_judge import GradientJudge
 from safecast.frameworks.torch.run.non_finite import Lookout
-from safecast.frameworks.torch.run.observing import Cotangents, observe, outputs_of, zeros_for
-from safecast.frameworks.torch.run.snapshot import (
-    Snapshot,
-    is_constant,
-    is_large_parameter,
-    is_ordinary,
-    tangent_of,
-)
+from safecast.frameworks.torch.run.observing import Cotangents, observe
+from safecast.frameworks.torch.run.snapshot import Snapshot, is_constant, is_ordinary, tangent_of
 from safecast.frameworks.torch.run.variants import UNCOMPILED
-from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict
+from safecast.judge import RIGHT, Verdict
 from safecast.self_check.check import ZERO_SIGN, SelfCheck, Variants
 
 _LOOK_SECONDS = 2e-6
@@ -77,7 +73,28 @@ class CheckedGraph:
             return build()
         if not self._forward.variant:
             self._build(build)
-        return lambda *arguments: self._route()(*arguments)
+        count_call, clock, is_dual = (
+            self._forward.count_call,
+            time.monotonic,
+            private.is_in_dual_level,
+        )
+
+        def call(*arguments: Any) -> Any:
+            if clock() >= self._quiet_until or is_dual():
+                return self._route()(*arguments)
+            count_call()
+            return self._function(*arguments)
+
+        return call
+
+    @property
+    def _wake(self) -> float:
+        """Until this `time.monotonic()`, no call is due."""
+        return self._next_due
+
+    @_wake.setter
+    def _wake(self, moment: float) -> None:
+        self._next_due, self._quiet_until = moment, 0.0
 
     def _build(self, build: Callable[[], Function]) -> None:
         """What fails is left to the first call: Dynamo would wrap an error, or even suppress it."""
@@ -112,6 +129,7 @@ class CheckedGraph:
         if time.monotonic() >= self._wake:
             return self._call
         self._forward.count_call()
+        self._quiet_until = self._wake
         return self._function
 
     def _call_and_look(self, *arguments: Any) -> Any:
@@ -183,6 +201,7 @@ class CheckedGraph:
                 cures,
                 is_fatal=lambda: self._is_fatal(snapshot, None),
                 repeats=lambda: judge(cotangents).repeats(self._function),
+                outputs=len(flattened(self._module.graph.output_node().args)),
             )
 
     def _is_fatal(self, snapshot: Snapshot, cotangents: Cotangents) -> str | None:
@@ -242,66 +261,21 @@ class CheckedGraph:
         with self._backward.or_unchecked(), self._backward.charged(), private.unprofiled():
             if private.compiles_autograd():
                 raise NotImplementedError("compiled autograd runs it")
-            results = {}
-            if not torch.equal(torch.get_rng_state(), kept.random_state):
-                results = {s: x.detach().clone() for s, x in outputs_of((), returned).items()}
-            # The inputs themselves, with their history, in case it is differentiated twice.
-            live = [
-                (x, private.version_of(x) if _is_versioned(x) else 0) for x in snapshot.arguments
-            ]
-            review = functools.partial(self._review, function, kept, _sums(kept), results, live)
+            live = snapshot.arguments if self._is_repeatable else None
+            judge = GradientJudge(self._module, kept, returned, live, self._draws_as_inductor)
+            review = functools.partial(self._review, function, judge)
             backward.intercept(snapshot.arguments, returned, review)
         return returned
 
     def _review(
         self,
         function: Function,
-        snapshot: Snapshot,
-        sums: list[str],
-        results: Mapping[OutputKey, torch.Tensor],
-        live: list[tuple[Any, int]],
+        judge: GradientJudge,
         cotangents: Gradients,
         run: Callable[[], Gradients],
     ) -> Gradients | None:
-        """`results` are those of the forward pass, if it drew random numbers."""
         got: Gradients = {}
-        replayed: Gradients = {}
-        backward_judge = functools.cache(lambda: self._judge(snapshot, cotangents, got))
-        is_fatal = functools.partial(self._is_fatal, snapshot, cotangents)
         error: Exception | None = None
-
-        def by_history() -> Verdict:
-            is_stale = any(_is_versioned(x) and private.version_of(x) != n for x, n in live)
-            if results or is_stale or not (live and self._is_repeatable):
-                raise NotImplementedError("it is to be differentiated again")
-            replayed.update(
-                differentiable_gradients(self._module, snapshot, [x for x, _ in live], cotangents)
-            )
-            for key, gradient in replayed.items():
-                if gradient.requires_grad and not private.has_own_history(got.get(key)):
-                    detail = f"{key} cannot be differentiated again"
-                    return Verdict("wrong result", detail, (Mismatch(key, "differentiability"),))
-            raise NotImplementedError("it is to be differentiated again")
-
-        def by_plain_run() -> Verdict:
-            if torch.is_grad_enabled():
-                return by_history()
-            if _sums(snapshot) != sums:
-                raise NotImplementedError("a parameter changed after the forward pass")
-            if any(key.kind == "unknown" for key in cotangents):
-                raise NotImplementedError("it starts from a value that is not returned")
-            judge, right = backward_judge(), backward_judge().plain.values
-            if judge.is_random and judge.compare(results).kind != "right":
-                return Verdict("undecided", "the draws of its forward pass cannot be repeated")
-            if error:
-                return Verdict(
-                    "error", f"compiling its backward pass raises {error_summary(error)}"
-                )
-            found = {
-                key: zeros_for(right[key]) if x is None else x.detach() for key, x in got.items()
-            }
-            return judge.unless_harmful(judge.compare(found))
-
         with self._forward.crash_marker("call"):
             try:
                 got = run()
@@ -309,50 +283,46 @@ class CheckedGraph:
                 if not private.is_compile_error(raised) or not is_compilers(raised):
                     raise
                 error = raised
-            with self._lock, private.unprofiled():
-                cures = self._variants(snapshot, backward_judge)
-                if torch.is_grad_enabled():
-                    cures = self._uncompiled()
-                elif function is not self._function:  # an earlier backward pass has healed it
-                    cures = Variants([self._forward.variant], lambda _: True, self._use)
+            with self._lock, private.unprofiled(), judge:
                 try:
                     verdict = self._backward.judge(
-                        [by_plain_run],
-                        cures,
+                        [lambda: judge.verdict(cotangents, got, error)],
+                        self._gradient_variants(function, judge, error),
                         self._forward,
-                        is_fatal,
-                        lambda: bool(replayed) or backward_judge().repeats(function),
+                        lambda: self._is_fatal(judge.snapshot, cotangents),
+                        lambda: judge.plain.repeats(function, is_rehearsed=False),
+                        len(got),
                     )
                 except KnownFaultError:
                     self._wake = 0  # so that each later call raises too
                     raise
-        live.clear()
-        if verdict and verdict.is_wrong and self._self_check.heals:
-            return replayed or backward_judge().plain.values
+                if verdict and verdict.is_wrong and self._self_check.heals:
+                    return judge.right
         if error:
             raise error
         return None
 
-    def _judge(
-        self, snapshot: Snapshot, cotangents: Cotangents, gradients: Gradients | None = None
-    ) -> CallJudge:
+    def _gradient_variants(
+        self, function: Function, judge: GradientJudge, error: Exception | None
+    ) -> Variants:
+        if torch.is_grad_enabled():
+            return self._uncompiled()
+        if function is not self._function:  # an earlier backward pass has healed it
+            return Variants([self._forward.variant], lambda _: True, self._use)
+        cures = self._variants(judge.snapshot, lambda: judge.plain)
+
+        def names() -> Iterator[str]:
+            # A fault that needs the program around the call would pass any variant's rehearsal.
+            is_seen = error or judge.plain.try_out(function, not self._forward.variant).is_wrong
+            yield from cures.names if is_seen else [UNCOMPILED]
+
+        return replace(cures, names=names())
+
+    def _judge(self, snapshot: Snapshot, cotangents: Cotangents) -> CallJudge:
         draws = self._draws_as_inductor
-        return CallJudge(
-            self._module, snapshot, cotangents, draws_as_inductor=draws, gradients=gradients
-        )
+        return CallJudge(self._module, snapshot, cotangents, draws_as_inductor=draws)
 
     def _crash(self, function: Function, snapshot: Snapshot) -> Verdict | None:
         run = functools.partial(observe, function, snapshot, "made up")
         crash = self._may_kill and crash_in_fork(run, in_new_thread=True)
         return Verdict("crash", f"running it is fatal: {crash}") if crash else None
-
-
-def _is_versioned(value: Any) -> bool:
-    return torch.is_tensor(value) and not value.is_inference()
-
-
-def _sums(snapshot: Snapshot) -> list[str]:
-    """A write through `.data` moves no version counter."""
-    large = [x.detach() for x in snapshot.arguments if is_large_parameter(x)]
-    bits = (x.view(torch.int16 if x.itemsize == 2 else x.dtype) for x in large)
-    return [repr(x.sum(dtype=x.dtype).item()) for x in bits]

@@ -20,7 +20,7 @@ import torch
 
 from safecast.adapter import Detach
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.guard.dispatcher import DISPATCHER
+from safecast.frameworks.torch.guard.dispatcher import DISPATCHER, as_tensor_beside, takes_numbers
 from safecast.frameworks.torch.guard.eager import forms_of, outs_of, signature_of
 from safecast.frameworks.torch.ir.calls import flattened, named_arguments, op_name
 from safecast.frameworks.torch.private import Function, Operator
@@ -178,6 +178,7 @@ class _WatchedOp:
     def __init__(self, watch: KernelWatch, op: Operator, pure: Operator) -> None:
         self._watch, self._op, self._pure, self._name = watch, op, pure, op_name(pure)
         self._by_signature: dict[Any, _Kind | None] = {}
+        self._takes_numbers = takes_numbers(op)
         self._kinds: dict[Any, _Kind] = {}
         self.seconds = 0.0
         """Spent on looking at its calls since the watch last rested."""
@@ -276,6 +277,10 @@ class _WatchedOp:
 
     def _inputs(self, arguments: Any, options: Any) -> dict[str, Any]:
         given, outs = named_arguments(self._op, arguments, options), outs_of(self._op)
+        if self._takes_numbers:
+            for name, other in (("self", "other"), ("other", "self")):
+                if not torch.is_tensor(given[name]):
+                    given[name] = as_tensor_beside(given[name], given[other])
         return {name: x for name, x in given.items() if name not in outs}
 
     def _judge(self, kind: _Kind, call: KernelCall, result: Any) -> None:
