@@ -19,7 +19,7 @@ def user_line(frames: Iterable[tuple[str, int]]) -> str | None:
     modules = (sys.modules.get(name) for name in ("safecast", "jaxlib", "wrapt", *adapters()))
     ours = tuple(os.path.join(path, "") for m in modules for path in getattr(m, "__path__", ()))
     others = (f"{file}:{line}" for file, line in frames if not file.startswith(ours))
-    return min(others, key=_remoteness, default=None)
+    return min(others, key=remoteness, default=None)
 
 
 def calling_line() -> str | None:
@@ -37,9 +37,9 @@ def calling_line() -> str | None:
 
 def best_line(traced: str | None) -> str | None:
     """An op's own line, or the caller's if that is more the user's: a traceback is cut short."""
-    if traced and not _remoteness(traced):
+    if traced and not remoteness(traced):
         return traced
-    return min(filter(None, (traced, calling_line())), key=_remoteness, default=None)
+    return min(filter(None, (traced, calling_line())), key=remoteness, default=None)
 
 
 def as_shown(line: str) -> str:
@@ -61,7 +61,7 @@ def is_allowed(line: str, rule_id: str) -> bool:
     return found is not None and rule_id in (re.findall(r"[\w-]+", found[1]) or [rule_id])
 
 
-def _remoteness(line: str) -> int:
+def remoteness(line: str) -> int:
     if "site-packages" in line or "dist-packages" in line:
         return 1
     standard_library = os.path.join(os.path.dirname(os.__file__), "")

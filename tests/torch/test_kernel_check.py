@@ -267,3 +267,13 @@ def test_a_program_may_still_register_a_kernel_of_its_own():
         library.impl("dot", lambda x, y: torch.tensor(7.0), "CPU")
         assert torch.ones(2) @ torch.ones(2) == 7
     assert torch.ones(2) @ torch.ones(2) == 2
+
+
+def test_a_nan_that_attention_drops_is_put_back():
+    def dropping(result, *arguments):
+        result.nan_to_num_()
+
+    x, op = normal(1, 1, 3, 8), aten._scaled_dot_product_flash_attention_for_cpu.default
+    query = x.index_fill(2, torch.tensor([0]), torch.nan)
+    with planted(op, dropping), healing("drops a NaN"):
+        assert torch.equal(F.scaled_dot_product_attention(query, x, x).isnan(), query.isnan())

@@ -569,3 +569,9 @@ def test_large_arguments_are_shared_with_a_check_unless_they_are_written_to(by_d
     torch.compile(lambda total: total.add_(1))(total)
     assert total.min() == total.max() == 1
     assert tally().to_json()["right"] == 1
+
+
+def test_an_input_with_a_lazy_sign_is_checked():
+    x = torch.complex(ramp(), ramp()).conj().imag
+    result = safecast.verify(torch.compile(lambda x: x.clone()), x)
+    assert result.coverage == 1 and result.value.tolist() == (-ramp()).tolist()

@@ -244,3 +244,27 @@ def test_faults_that_some_releases_have_give_the_functions_own_results(function)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert epochs(traced(function)) == epochs(function)
+
+
+@pytest.mark.parametrize("kind", ["list", "order", "generator"])
+def test_a_change_that_dynamo_does_not_replay_happens_once(monkeypatch, kind):
+    from torch._dynamo.side_effects import SideEffects
+
+    def step(x, log, recent):
+        if kind == "list":
+            log.append(len(x))
+        elif kind == "order":
+            recent["a"] = recent.pop("a")
+        return x + (source.randint(0, 9) if kind == "generator" else 1)
+
+    def after(wrap):
+        source.seed(0)
+        log, recent = [], collections.OrderedDict(a=1, b=2)
+        results = [wrap(ramp(), log, recent).tolist() for _ in range(3)]
+        return results, log, list(recent), source.random()
+
+    source = random.Random()
+    monkeypatch.setattr(SideEffects, "_get_modified_vars", lambda self: [])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert after(traced(step)) == after(step)

@@ -464,6 +464,11 @@ def base_of(view: Any) -> Any:
     return view._base
 
 
+def copy_lazy_signs(tensor: Any, like: Any) -> None:
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+
+
 def has_fake(values: Any) -> bool:
     return any(isinstance(value, torch._subclasses.FakeTensor) for value in values)
 

@@ -140,7 +140,7 @@ class CallJudge:
         differences, misfit, self._seen = {}, None, values
         for key, got in values.items():
             plain = self.plain.values[key]
-            if got.is_set_to(plain) or same_bits(got, plain):
+            if same_bits(got, plain):
                 continue
             if _type(got) != _type(plain):
                 misfit = misfit or _wrong(

@@ -23,8 +23,13 @@ from safecast.self_check.limits import Limits
 
 CONTIGUOUS, EXACT = "contiguous", "float64"
 _FEW_BYTES, _ROWS, _COLUMNS = 2**24, 32, 256
+_MOST_MATRICES = 1024
 _COPIES = 3
 """Of each value in float64, which a comparison holds at once."""
+_KEEPING_NAN = (
+    "_scaled_dot_product_flash_attention_for_cpu", "_softmax", "_log_softmax", "native_layer_norm",
+    "max_pool2d_with_indices", "mm", "bmm", "sum", "linalg_vector_norm",
+)  # fmt: skip
 _BY_BATCH = {
     "bmm": ("self", "mat2"),
     "convolution": ("input",),
@@ -86,7 +91,17 @@ class KernelCall:
         if self._name in residuals.EQUATIONS:
             return self._judge_by_residual(got)
         operands = [x for name, x in given.items() if torch.is_tensor(x) and "mask" not in name]
-        return kernels.compare(got, functools.partial(self._exact, given), operands, [self._name])
+        run = functools.cache(functools.partial(self._exact, given))
+        if self._must_keep_nan() and (dropped := run(0)[0].isnan() & got[0].isfinite()).any():
+            mismatch = Mismatch(OutputKey("result", 0), "value", int(dropped.sum()), 0, math.nan)
+            return Verdict("wrong result", "it drops a NaN", (mismatch,))
+        return kernels.compare(got, run, operands, [self._name])
+
+    def _must_keep_nan(self) -> bool:
+        """In any other operand, a NaN may lie where a mask or a factor of 0 rules it out."""
+        first, *others = (x for x in self._given.values() if torch.is_tensor(x))
+        is_kept = self._name in _KEEPING_NAN and bool(first.isnan().any())
+        return is_kept and not any(x.isnan().any() for x in others)
 
     def results_by(self, route: str) -> Sequence[Any]:
         """Without a route, as the kernel was called."""
@@ -106,9 +121,10 @@ class KernelCall:
         """In the kernel's own results, whose dtypes and strides compiled code relies on."""
         right = self.results_by(route)
         if self._name not in residuals.EQUATIONS:
-            return kernels.overwrite(result, right)
+            return kernels.overwrite(result, right, self._must_keep_nan())
         for ours, values in zip(flattened([result]), right, strict=True):
-            ours.copy_(values)
+            if values is not None and ours.shape == values.shape:
+                ours.copy_(values)
         return None
 
     @property
@@ -119,12 +135,33 @@ class KernelCall:
     def _exact(self, given: Arguments, seed: int = 0) -> Sequence[Any]:
         generator = torch.Generator().manual_seed(seed) if seed else None
         wide_given = {name: kernels.widened(x, generator) for name, x in given.items()}
+        if self._name in residuals.EQUATIONS:
+            return self._one_by_one(wide_given)
         formula = FORMULAS.get(self._name) or (_is_plain(given) and LAST_RESORTS.get(self._name))
         return (
             formula(wide_given)
             if formula
             else flattened([call_by_name(self._op, self._op, wide_given)])
         )
+
+    def _one_by_one(self, given: Arguments) -> Sequence[Any]:
+        """So that no matrix of a batch can bear on the next."""
+        tensors = {name: x for name, x in given.items() if torch.is_tensor(x)}
+        counts = {len(x) if x.dim() > 2 else 0 for x in tensors.values()}
+        if (
+            len(counts) > 1
+            or len({x.dim() for x in tensors.values()}) > 1
+            or not 1 < (count := counts.pop()) <= _MOST_MATRICES
+        ):
+            return flattened([call_by_name(self._op, self._op, given)])
+        rows = [
+            self._one_by_one({**given, **{name: x[n] for name, x in tensors.items()}})
+            for n in range(count)
+        ]
+        return [
+            torch.stack(parts) if len({x.shape for x in parts}) == 1 else None
+            for parts in zip(*rows, strict=True)
+        ]
 
     def _judge_by_residual(self, got: list[Any]) -> Verdict:
         given = {name: kernels.widened(x) for name, x in self._given.items()}

@@ -55,13 +55,13 @@ class _Plainly(private.DispatchMode):  # type: ignore[misc]
         return result
 
 
-def overwrite(result: Any, exact: Sequence[Any]) -> None:
-    """With the exact values, but no number gives way to NaN or inf."""
+def overwrite(result: Any, exact: Sequence[Any], keeps_nan: bool = False) -> None:
+    """With the exact values, but no number gives way to inf, nor to NaN unless that is asked."""
     for ours, right in comparable(flattened([result]), exact):
         right = right.to(ours.dtype)
-        ours.detach().copy_(
-            torch.where(right.isfinite(), right, ours) if is_inexact(ours) else right
-        )
+        if is_inexact(ours):
+            right = torch.where(right.isfinite() | (right.isnan() & keeps_nan), right, ours)
+        ours.detach().copy_(right)
 
 
 def comparable(got: Sequence[Any], exact: Sequence[Any]) -> list[tuple[Any, Any]]:

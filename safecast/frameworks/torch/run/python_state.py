@@ -1,24 +1,30 @@
-"""Saves and restores the Python objects that a traced frame changes, and lists what they hold."""
+"""Saves and restores the Python objects that a frame may change, and lists what they hold."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
 import numbers
+import operator
+import random
 import re
+import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from safecast.frameworks.torch import private_frames
+from safecast.guard.user_line import remoteness
 
 _MOST_VALUES, _MOST_DEPTH = 20_000, 6
-_MISSING = object()
+_MISSING, _ORDER = object(), ("order",)
+_SEQUENCES = (list, collections.deque)
+_CONTAINERS = (*_SEQUENCES, dict, collections.OrderedDict, collections.defaultdict, set)
 _IMMUTABLE_TYPE = 1 << 8
 """CPython's flag on types that are written in C."""
 _IDLE_THREADS = ("torch._inductor", "tqdm")
@@ -36,43 +42,127 @@ def is_alone() -> bool:
     return all(x.name == "safecast" or module_of(x).startswith(_IDLE_THREADS) for x in others)
 
 
-@dataclass(frozen=True)
 class Place:
-    name: str
-    read: Callable[[], Any]
-    """Gives a shallow copy."""
-    write: Callable[[Any], object]
+    """One mutable object, as it was before a run."""
+
+    def __init__(self, name: str, target: Any, keys: Collection[str] | None = None) -> None:
+        """`keys` are the only ones that count, as of a module's globals."""
+        self.name, self._target, self._keys = name, target, keys
+        self._before = self._read()
+
+    def changes(self) -> dict[Any, Any]:
+        """The entries that are other objects now. None stands for one that is gone."""
+        before, now = self._before, self._read()
+        keys = (k for k in {**before, **now} if before.get(k, _MISSING) is not now.get(k, _MISSING))
+        changes = {key: now.get(key) for key in keys}
+        if type(self._target) is collections.OrderedDict and any(map(operator.is_not, before, now)):
+            changes[_ORDER] = _order(now)
+        if isinstance(self._target, random.Random) and before == now:
+            return {}
+        return changes
+
+    def earlier(self, key: Any) -> Any:
+        return _order(self._before) if key is _ORDER else self._before.get(key)
+
+    def restore(self) -> None:
+        target, before = self._target, self._before
+        if self._keys is not None:
+            for key in self.changes():
+                target.update({key: before[key]}) if key in before else target.pop(key)
+        elif isinstance(target, types.CellType):
+            target.cell_contents = before.get(0)
+        elif isinstance(target, random.Random):
+            target.setstate(before["state"])
+        else:
+            target.clear()
+            refill = target.extend if isinstance(target, _SEQUENCES) else target.update
+            refill(before if isinstance(target, dict) else before.values())
+
+    def _read(self) -> dict[Any, Any]:
+        target = self._target
+        if isinstance(target, types.CellType):
+            with contextlib.suppress(ValueError):  # it is empty
+                return {0: target.cell_contents}
+            return {}
+        if isinstance(target, random.Random):
+            return {"state": target.getstate()}
+        if isinstance(target, set):
+            return {x: x for x in target}
+        if isinstance(target, _SEQUENCES):
+            return dict(enumerate(target))
+        return {k: target[k] for k in (target if self._keys is None else self._keys) if k in target}
 
 
-def places_of(
-    source: str,
-    kind: str,
-    local: Mapping[str, Any],
-    globals_: dict[str, Any],
-    cells: Mapping[str, Any],
-) -> Iterator[Place]:
-    """Raises NotImplementedError for what cannot be restored."""
-    name = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source)
-    if kind == "global":
-        owner, dot, attribute = source.rpartition(".")
-        scope = vars(private_frames.resolve(owner, local, globals_)) if dot else globals_
-        yield _entry(name, scope, attribute if dot else name)
-        return
-    if kind == "cell" and source == "None":
-        yield from (_cell(name, cell) for name, cell in cells.items())
-        return
-    target = private_frames.resolve(source, local, globals_)
-    if isinstance(target, types.CellType):
-        yield _cell(name, target)
-    elif type(target) in (dict, collections.OrderedDict, collections.defaultdict, set):
-        yield Place(name, target.copy, lambda saved: (target.clear(), target.update(saved)))
-    elif type(target) in (list, collections.deque):
-        yield Place(name, target.copy, lambda saved: (target.clear(), target.extend(saved)))
-    elif _is_all_in_its_dict(target):
-        own = vars(target)
-        yield Place(name, own.copy, lambda saved: (own.clear(), own.update(saved)))
-    else:
-        raise NotImplementedError(f"it changes a {type(target).__name__}, which cannot be undone")
+def _order(entries: Mapping[Any, Any]) -> str:
+    return repr([key if isinstance(key, (str, int)) else None for key in entries])
+
+
+class Places(dict[int, Place]):
+    """By the ids of their objects."""
+
+    def add_listed(
+        self, source: str, kind: str, local: Mapping[str, Any], scope: dict[str, Any]
+    ) -> None:
+        """For one that Dynamo lists. Raises NotImplementedError if it cannot be restored."""
+        name = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source)
+        if kind == "global":
+            owner, dot, key = source.rpartition(".")
+            scope = vars(private_frames.resolve(owner, local, scope)) if dot else scope
+            self[-len(self) - 1] = Place("the globals", scope, [key if dot else name])
+        elif (kind, source) != ("cell", "None"):  # else it is the frame's own
+            target = private_frames.resolve(source, local, scope)
+            if not self._add(name, target):
+                raise NotImplementedError(
+                    f"it changes a {type(target).__name__}, which cannot be undone"
+                )
+
+    def add_reachable(self, roots: Mapping[str, Any], codes: Collection[types.CodeType]) -> None:
+        """For the changes that Dynamo has missed: the nearest of the program's own objects."""
+        queue, seen, traced = collections.deque(roots.items()), set[int](), set(map(id, codes))
+        while queue and len(seen) < _MOST_VALUES:
+            name, value = queue.popleft()
+            if id(value) in seen or isinstance(
+                value, (str, int, float, torch.Tensor, types.ModuleType)
+            ):
+                continue
+            seen.add(id(value))
+            parts: Iterable[tuple[str, Any]] = ()
+            if isinstance(value, types.FunctionType) and id(value.__code__) in traced:
+                used = ((x, value.__globals__.get(x)) for x in value.__code__.co_names)
+                parts = [
+                    *zip(value.__code__.co_freevars, value.__closure__ or (), strict=True),
+                    *used,
+                ]
+            elif isinstance(value, type):
+                parts = vars(value).items() if _is_programs(value) else ()
+            elif type(value) in (tuple, *_CONTAINERS) and len(value) <= _MOST_VALUES:
+                self._add(name, value)
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                parts = (
+                    (f"{name}[{key if isinstance(key, (str, int)) else ...!r}]", x)
+                    for key, x in items
+                )
+            elif type(value) in (types.CellType, random.Random) and self._add(name, value):
+                parts = [(name, self[id(value)].earlier(0))]
+            elif _is_programs(type(value)) and self._add(name, value):
+                parts = [(name, type(value)), *((f"{name}.{k}", x) for k, x in vars(value).items())]
+            queue.extend(parts)
+
+    def _add(self, name: str, target: Any) -> bool:
+        if type(target) not in (*_CONTAINERS, types.CellType, random.Random):
+            if not _is_all_in_its_dict(target):
+                return False
+            target = vars(target)
+        if id(target) not in self:
+            self[id(target)] = Place(name, target)
+        return True
+
+
+def _is_programs(kind: type) -> bool:
+    """A library's objects hold caches, which only the uncompiled function may fill."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    is_users = kind.__module__ == "__main__" or (file and not remoteness(file))
+    return bool(is_users) or kind in (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 
 
 def _is_all_in_its_dict(target: Any) -> bool:
@@ -84,17 +174,6 @@ def _is_all_in_its_dict(target: Any) -> bool:
     return type(getattr(target, "__dict__", None)) is dict and all(
         map(is_plain, type(target).__mro__)
     )
-
-
-def _entry(name: str, scope: dict[str, Any], key: str) -> Place:
-    def write(saved: Any) -> object:
-        return scope.pop(key, None) if saved is _MISSING else scope.update({key: saved})
-
-    return Place(name, lambda: scope.get(key, _MISSING), write)
-
-
-def _cell(name: str, cell: Any) -> Place:
-    return Place(name, lambda: cell.cell_contents, lambda x: setattr(cell, "cell_contents", x))
 
 
 def leaves_of(roots: Mapping[str, Any]) -> dict[str, Any]:
@@ -122,5 +201,6 @@ def leaves_of(roots: Mapping[str, Any]) -> dict[str, Any]:
             walk(path + step, part, depth + 1)
 
     for name, root in roots.items():
+        found[f"type({name})"] = "None" if root is None else "a value"
         walk(name, root, 0)
     return found

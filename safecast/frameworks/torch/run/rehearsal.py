@@ -86,11 +86,22 @@ class Rehearsals:
         self._names = names_in(frame.trace)
         self._stand_ins: dict[int, Any] = {}
         self._inputs: Sequence[Any] = ()
-        self.saved: dict[int, tuple[Any, Any]] = {}
+        self._saved: dict[int, tuple[Any, Any]] = {}
         """By address: a tensor that a run has written to, and its memory before."""
+        self._earlier: dict[str, Any] = {}
+        """What each entry held before, that some run has changed."""
+
+    def complete(self, *observations: dict[str, Any]) -> None:
+        """Gives each the old values of what only other runs have changed."""
+        for seen in observations:
+            for place, (tensor, before) in self._saved.items():
+                if any(_written_name(place) in other for other in observations):
+                    seen.setdefault(_written_name(place), memory(before, tensor.dtype))
+            missed = {name: x for name, x in self._earlier.items() if f"type({name})" not in seen}
+            seen.update(python_state.leaves_of(missed))
 
     def traced(self, compute: Arithmetic = plainly) -> dict[str, Any]:
-        frame, run = self._frame, _UndoneRun(self._snapshot, compute, self.saved)
+        frame, run = self._frame, _UndoneRun(self._snapshot, compute, self._saved)
         (module,), code = frame.trace.graphs, frame.trace.transformed
 
         def call_graph(*inputs: Any) -> Any:
@@ -114,7 +125,7 @@ class Rehearsals:
                 if not (private_frames.is_compiling_by_thread() or python_state.is_alone()):
                     raise Stopped("it asks whether it is being compiled, while other threads run")
                 stack.enter_context(private_frames.as_if_compiling())
-            run = _UndoneRun(self._snapshot, plainly, self.saved)
+            run = _UndoneRun(self._snapshot, plainly, self._saved)
             return self._observe(self._frame.trace.original, run)
 
     def _observe(self, code: types.CodeType, run: _UndoneRun) -> dict[str, Any]:
@@ -131,16 +142,19 @@ class Rehearsals:
             undo.callback(run.restore_memory)
             with run:
                 returned = frame.run(code, arguments)
-            seen = python_state.leaves_of(
-                {"its result": returned, **{x.name: x.read() for x in places}}
-            )
+            changed = {"its result": returned}
+            for place in places:
+                for key, value in place.changes().items():
+                    name = f"{place.name}[{key if isinstance(key, (str, int, tuple)) else ...!r}]"
+                    changed[name], self._earlier[name] = value, place.earlier(key)
+            seen = python_state.leaves_of(changed)
             gradients = self._gradients(seen, run)
             for name, x in seen.items():
                 if torch.is_tensor(x) and private.has_memory(x):
-                    seen[name] = x.detach().clone() if address(x) in self.saved else x.detach()
-            for place, (tensor, _) in self.saved.items():
-                if place not in run.lifted or any(x is tensor for x in self._inputs):
-                    seen[written_name(place)] = memory(tensor, tensor.dtype).clone()
+                    seen[name] = x.detach().clone() if address(x) in self._saved else x.detach()
+            for start, (tensor, _) in self._saved.items():
+                if start not in run.lifted or any(x is tensor for x in self._inputs):
+                    seen[_written_name(start)] = memory(tensor, tensor.dtype).clone()
             if self._names & _DRAWING_NAMES:
                 seen[RANDOM_STATE] = str(hash(random.getstate()[1]))
             return {**seen, **gradients}
@@ -164,20 +178,21 @@ class Rehearsals:
         for name, cell in cells.items():
             with contextlib.suppress(ValueError):  # it is empty
                 local[name] = cell.cell_contents
-        places = [
-            place
-            for source, kind in frame.trace.changed
-            for place in python_state.places_of(source, kind, local, frame.globals, cells)
-        ]
-        if (places or may_draw) and not python_state.is_alone():
+        places, is_alone = python_state.Places(), python_state.is_alone()
+        if (frame.trace.changed or may_draw) and not is_alone:
             raise Stopped(_NOT_ALONE)
-        saved = [place.read() for place in places]
+        for source, kind in frame.trace.changed:
+            places.add_listed(source, kind, local, frame.globals)
+        if is_alone:
+            used = {name: frame.globals.get(name) for name in frame.trace.original.co_names}
+            places.add_reachable({**cells, **used, **frame.arguments}, frame.trace.codes)
         states = random.getstate(), np.random.get_state()
         try:
-            yield places
+            yield list(places.values())
         finally:
-            for place, value in zip(places, saved, strict=True):
-                place.write(value)
+            for place in places.values():
+                if place.changes():
+                    place.restore()
             has_drawn = may_draw and repr(np.random.get_state()[2:]) != repr(states[1][2:])
             if may_draw:
                 random.setstate(states[0])
@@ -204,7 +219,7 @@ class Rehearsals:
         }
 
 
-def written_name(place: int) -> str:
+def _written_name(place: int) -> str:
     return f"the tensor at {place:#x} that it writes to"
 
 

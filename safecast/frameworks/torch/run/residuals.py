@@ -70,6 +70,13 @@ def _lu(given: Arguments, packed: Any, pivots: Any, _: Any) -> Equation:
     return torch.lu_unpack(packed, pivots), given["A"]
 
 
+def _least_squares(given: Arguments, solution: Any, *_: Any) -> Equation:
+    matrix, target = given["self"], given["b"]
+    if solution.dim() < matrix.dim():
+        solution, target = solution.unsqueeze(-1), target.unsqueeze(-1)
+    return (matrix.mH, matrix, solution), matrix.mH @ target
+
+
 EQUATIONS: Mapping[str, Callable[..., Equation]] = {
     "_linalg_solve_ex": lambda given, x, *_: _solved(given["A"], x, given["B"], given["left"]),
     "linalg_solve_triangular": _triangular,
@@ -78,6 +85,7 @@ EQUATIONS: Mapping[str, Callable[..., Equation]] = {
     "_linalg_svd": _svd,
     "_linalg_eigh": _eigh,
     "linalg_qr": _qr,
+    "linalg_lstsq": _least_squares,
     "linalg_lu_factor_ex": _lu,
 }
 

@@ -92,14 +92,18 @@ def is_large_parameter(value: Any) -> bool:
 
 
 def is_ordinary(value: Any) -> bool:
-    """True of what `copies` can copy."""
+    """True of numbers, and of tensors that are no more than their memory."""
+    return can_copy(value) and not (torch.is_tensor(value) and (value.is_conj() or value.is_neg()))
+
+
+def can_copy(value: Any) -> bool:
     if not torch.is_tensor(value):
         return value is None or isinstance(value, (int, float, str))
     return (
         type(value) in (torch.Tensor, torch.nn.Parameter)
         and value.is_cpu
         and value.layout == torch.strided
-        and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
+        and not (value.is_nested or value.is_quantized)
     )
 
 
@@ -155,6 +159,7 @@ def copies(
             x = arguments[n]
             made[n] = torch.empty(0, dtype=wide(x.dtype) if widen else x.dtype, device="cpu")
             made[n].set_(storage, x.storage_offset(), x.shape, x.stride())
+            private.copy_lazy_signs(made[n], x)
             if x.requires_grad:
                 leaves[n] = made[n].requires_grad_()
                 if not x.is_leaf:
@@ -208,6 +213,7 @@ def _copy_storage(tensors: Sequence[Any], widen: bool) -> Any:
 def same_bits(one: Any, other: Any) -> bool:
     if (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
+    one, other = (x.resolve_conj().resolve_neg() for x in (one, other))
     if one.is_set_to(other):
         return True
     if one.is_floating_point():

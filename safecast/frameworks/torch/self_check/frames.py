@@ -25,14 +25,8 @@ from safecast.frameworks.torch.private_frames import GRAPH_PREFIX, Trace
 from safecast.frameworks.torch.run import graph
 from safecast.frameworks.torch.run.call_judge import jitters
 from safecast.frameworks.torch.run.comparison import Difference
-from safecast.frameworks.torch.run.rehearsal import (
-    Frame,
-    Rehearsals,
-    Stopped,
-    names_in,
-    written_name,
-)
-from safecast.frameworks.torch.run.snapshot import is_ordinary, memory, same_bits
+from safecast.frameworks.torch.run.rehearsal import Frame, Rehearsals, Stopped, names_in
+from safecast.frameworks.torch.run.snapshot import is_ordinary, same_bits
 from safecast.frameworks.torch.run.variants import UNCOMPILED
 from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict
 from safecast.self_check.check import SPOILED, SelfCheck, Uncheckable, Variants
@@ -126,8 +120,7 @@ class CheckedFrame:
                 raise
             except Exception as error:  # compiled, it works, and that must stay so
                 raise Uncheckable(f"uncompiled, it raises {error_summary(error)}") from None
-            for place, (tensor, before) in runs.saved.items():
-                traced.setdefault(written_name(place), memory(before, tensor.dtype))
+            runs.complete(traced, written)
             return _compare(runs, traced, written)
         except Stopped as reason:
             raise Uncheckable(str(reason)) from None
@@ -139,7 +132,7 @@ def _compare(runs: Rehearsals, traced: Mapping[str, Any], written: Mapping[str, 
     for jitter in jitters() if names else ():
         if not (names := [name for name in names if numbers.get(name, True)]):
             return RIGHT
-        moved = runs.traced(jitter)
+        runs.complete(moved := runs.traced(jitter), dict(written))
         for name in list(names):
             if name in numbers and (pair := _as_tensors(moved.get(name), traced[name])):
                 numbers[name].allow_for(pair[0])
@@ -151,6 +144,7 @@ def _compare(runs: Rehearsals, traced: Mapping[str, Any], written: Mapping[str, 
     if not (names := [name for name in names if numbers.get(name, True)]):
         return RIGHT
     name, again = names[0], runs.as_written()
+    runs.complete(again, dict(traced))
     if _differs(again.get(name), written[name]):
         return Verdict("undecided", f"uncompiled, {name} differs from call to call")
     key, pair = OutputKey("result", 0), _as_tensors(traced[name], written[name])

@@ -30,7 +30,7 @@ from safecast.frameworks.torch.run.fork_trial import crash_in_fork
 from safecast.frameworks.torch.run.gradient_judge import GradientJudge
 from safecast.frameworks.torch.run.non_finite import Lookout
 from safecast.frameworks.torch.run.observing import Cotangents, observe
-from safecast.frameworks.torch.run.snapshot import Snapshot, is_constant, is_ordinary, tangent_of
+from safecast.frameworks.torch.run.snapshot import Snapshot, can_copy, is_constant, tangent_of
 from safecast.frameworks.torch.run.variants import UNCOMPILED
 from safecast.judge import RIGHT, Verdict
 from safecast.self_check.check import ZERO_SIGN, SelfCheck, Variants
@@ -175,7 +175,7 @@ class CheckedGraph:
         constant = functools.cache(lambda n: is_constant(arguments[n]))
         is_first, self._is_first = self._is_first, False
         is_due = check.is_due(len(arguments), constant) or (is_first and self._may_kill)
-        if is_first and not all(map(is_ordinary, arguments)):
+        if is_first and not all(map(can_copy, arguments)):
             self._why_unchecked = "its arguments are not all dense tensors and numbers"
         if self._why_unchecked or check.variant == UNCOMPILED:
             if failure := self._failure:
