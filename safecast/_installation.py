@@ -17,7 +17,12 @@ def autostart() -> None:
     global _has_started
     with _starting:
         if not _has_started:
-            _state.install_unless_chosen()
+            if children.RECORD_VARIABLE in os.environ:
+                from safecast.record.writer import start_recording
+
+                start_recording()
+            if not os.environ.get(children.UNGUARDED_VARIABLE):
+                _state.install_unless_chosen()
             if children.RECORDING_VARIABLE in os.environ:
                 from safecast.diagnose.backend import start_recorders
 

@@ -108,12 +108,9 @@ def _changes_only_checks(installed: _Installation, settings: Settings) -> bool:
 def _checks(settings: Settings, previous: _Installation | None) -> CheckResult | None:
     if previous and previous.checks is not None:
         return previous.checks
-    # Under `safecast verify`, a healed program would hide the fault that it is looking for.
-    if (
-        settings.verify is False
-        or settings.disable_all
-        or children.RECORDING_VARIABLE in os.environ
-    ):
+    # Under `safecast verify` and `record`, a heal would hide the fault that is looked for.
+    is_recorded = {children.RECORDING_VARIABLE, children.RECORD_VARIABLE} & os.environ.keys()
+    if settings.verify is False or settings.disable_all or is_recorded:
         return None
     from safecast.self_check.result import CheckResult
 

@@ -8,6 +8,8 @@ called. Each further tool is a protocol that the adapter may also meet:
 |---|---|---|
 | `SelfChecks` | `safecast.self_check.check` | the self-check |
 | `Diagnoses` | `safecast.diagnose.backend` | `verify` and `diagnose` |
+| `Records` | `safecast.record.writer` | `record` |
+| `Compares` | `safecast.compare.referee` | `compare` |
 | `Hunts` | `safecast.hunt.generator` | `hunt` |
 | `Sweeps` | `safecast.conformance.sweep.measure` | `conform` |
 """

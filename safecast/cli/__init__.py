@@ -28,6 +28,8 @@ _COMMANDS = {
         "diagnose": "shrink the fault, and write its cure and a bug report",
     },
     "My numbers changed": {
+        "record": "keep every call of a run",
+        "compare": "where two runs first differ, and which is right",
         "advise": "the known faults of any release, and the nearest release without them",
         "conform": "which ops and dtypes the installed compiler gets wrong, to the last bit",
     },

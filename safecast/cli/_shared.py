@@ -79,8 +79,12 @@ def add_ignore_table(parser: argparse.ArgumentParser) -> None:
 
 
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:
-    """`script.py args` or `-m module args`, as for python itself."""
     add_ignore_table(parser)
+    add_script_arguments(parser)
+
+
+def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+    """`script.py args` or `-m module args`, as for python itself."""
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
 

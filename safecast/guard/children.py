@@ -12,6 +12,10 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 STARTUP_FOLDER = os.path.join(_PACKAGE, "_startup")
 RECORDING_VARIABLE = "SAFECAST_RECORDING"
 """Set by `safecast verify`: the folder to record into."""
+RECORD_VARIABLE = "SAFECAST_RECORD"
+"""Set by `safecast record`: the folder of the recording."""
+UNGUARDED_VARIABLE = "SAFECAST_UNGUARDED"
+"""Set by `safecast record`: the start-up hook installs nothing, until the program itself has."""
 EXPLAIN_VARIABLE = "SAFECAST_EXPLAIN"
 """Set by `safecast rules explain`; see `explaining`."""
 JOB_VARIABLE = "SAFECAST_JOB"
@@ -44,7 +48,7 @@ class Exported:
 
 
 def export(settings: Settings) -> Exported:
-    wanted = settings.to_environment()
+    wanted = {**settings.to_environment(), UNGUARDED_VARIABLE: ""}
     path = os.environ.get("PYTHONPATH", "")
     if not settings.disable_all and STARTUP_FOLDER not in path.split(os.pathsep):
         wanted["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP_FOLDER, path]))

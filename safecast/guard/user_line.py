@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
@@ -33,6 +34,13 @@ def calling_line() -> str | None:
         for frame, line in stack
         if not str(frame.f_globals.get("__name__")).startswith(tuple(ours))
     )
+
+
+@functools.lru_cache(maxsize=2**14)
+def is_users_file(file: str) -> bool:
+    """Not that of a library, nor of code that a framework has generated."""
+    is_generated = file.startswith("<") and file not in ("<string>", "<stdin>")
+    return not (is_generated or remoteness(file)) and user_line([(file, 1)]) is not None
 
 
 def best_line(traced: str | None) -> str | None:

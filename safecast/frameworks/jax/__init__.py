@@ -9,9 +9,11 @@ from safecast.frameworks.jax import facts
 from safecast.frameworks.jax.vocabulary import VOCABULARY
 
 if TYPE_CHECKING:
+    from safecast.compare.referee import Compares, Referee
     from safecast.conformance.sweep.measure import Sweep, Sweeps
     from safecast.diagnose.backend import Backend
     from safecast.hunt.generator import Generator, Hunts
+    from safecast.record.writer import Records, Writer
     from safecast.self_check.check import SelfCheck, SelfChecks
 
 
@@ -47,6 +49,16 @@ class JaxAdapter(Adapter):
 
         return JaxBackend
 
+    def record(self, writer: Writer) -> None:
+        from safecast.frameworks.jax.recording.recorder import attach
+
+        attach(self, writer)
+
+    def referee(self) -> Referee:
+        from safecast.frameworks.jax.recording import referee
+
+        return referee
+
     def generator_type(self) -> type[Generator[Any]]:
         from safecast.frameworks.jax.hunt.generator import JaxGenerator
 
@@ -60,4 +72,4 @@ class JaxAdapter(Adapter):
 
 ADAPTER = JaxAdapter()
 if TYPE_CHECKING:  # mypy holds it to each protocol
-    _: tuple[SelfChecks, Hunts, Sweeps] = ADAPTER, ADAPTER, ADAPTER
+    _: tuple[SelfChecks, Hunts, Sweeps, Records, Compares] = (ADAPTER,) * 5

@@ -211,6 +211,11 @@ class Invocation:
     def has_refs(self) -> bool:
         return bool(self.runner.mut)
 
+    def given(self) -> list[Any]:
+        """What the caller passed for each of `inputs`, without the wrappers of random keys."""
+        kept = (x for n, x in enumerate(self._args) if n in self.runner.kept_var_idx)
+        return [getattr(x, "_base_array", x) for x in kept]
+
     def inputs(self) -> list[Any]:
         """One array for each tensor parameter of the module."""
         runner = self.runner

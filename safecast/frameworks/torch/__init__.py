@@ -9,9 +9,11 @@ from safecast.frameworks.torch import facts
 from safecast.frameworks.torch.vocabulary import VOCABULARY
 
 if TYPE_CHECKING:
+    from safecast.compare.referee import Compares, Referee
     from safecast.conformance.sweep.measure import Sweep, Sweeps
     from safecast.diagnose.backend import Backend
     from safecast.hunt.generator import Generator, Hunts
+    from safecast.record.writer import Records, Writer
     from safecast.self_check.check import SelfCheck, SelfChecks
 
 
@@ -46,6 +48,16 @@ class TorchAdapter(Adapter):
 
         return TorchBackend
 
+    def record(self, writer: Writer) -> None:
+        from safecast.frameworks.torch.recording.recorder import attach
+
+        attach(self, writer)
+
+    def referee(self) -> Referee:
+        from safecast.frameworks.torch.recording import referee
+
+        return referee
+
     def generator_type(self) -> type[Generator[Any]]:
         from safecast.frameworks.torch.hunt.generator import TorchGenerator
 
@@ -59,4 +71,4 @@ class TorchAdapter(Adapter):
 
 ADAPTER = TorchAdapter()
 if TYPE_CHECKING:  # mypy holds it to each protocol
-    _: tuple[SelfChecks, Hunts, Sweeps] = ADAPTER, ADAPTER, ADAPTER
+    _: tuple[SelfChecks, Hunts, Sweeps, Records, Compares] = (ADAPTER,) * 5

@@ -651,6 +651,15 @@ def without_modes() -> Any:
     return importlib.import_module("torch.utils._python_dispatch")._disable_current_modes()
 
 
+def push_mode(mode: Any) -> None:
+    """For this thread alone. Entering a mode also sets flags of the whole process."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def pop_mode() -> None:
+    torch._C._pop_torch_dispatch_stack(None)
+
+
 _thread = threading.local()
 
 

@@ -27,7 +27,7 @@ from safecast.judge import RIGHT, Assessment, Verdict
 from safecast.sandbox.session import OutOfTime
 from safecast.self_check import limits
 from safecast.self_check.budget import BUDGET
-from safecast.self_check.check import SPOILED, ZERO_SIGN
+from safecast.self_check.check import SPOILED, ZERO_SIGN, Uncheckable
 from safecast.self_check.limits import Limits
 
 _LEAST_NUMPY_SECONDS = 0.1
@@ -54,7 +54,7 @@ class CallJudge(contextlib.ExitStack):
         self._results = results
         self._seconds, setting = (
             seconds,
-            (snapshot.inputs, executors.lowered, executors.is_thorough),
+            (snapshot.inputs, lambda: executors.lowered.roundings, executors.is_thorough),
         )
         self._in_numpy = PlainRun(self._run_in_numpy, *setting)
         self._compiled = PlainRun(lambda inputs: self._run(executors.reference, inputs), *setting)
@@ -127,8 +127,11 @@ class CallJudge(contextlib.ExitStack):
             is_enough = verdict is not None and verdict.decided > 0.5 and not executors.is_thorough
             if verdict == RIGHT or is_enough:
                 return verdict
-        except (Inconclusive, TooSlow, NotImplementedError):
+        except (Inconclusive, TooSlow, NotImplementedError) as reason:
             executors.is_numpy_slow = True
+            # A form that the judge does not foresee is one that XLA seldom meets unsimplified.
+            if isinstance(reason, Inconclusive) and self.is_fatal():
+                raise Uncheckable("its plain variant kills a process") from None
             return None
         pairs = ((self._outputs[n], self._in_numpy.outputs[n]) for n in self._in_numpy.open)
         self._is_doubted = verdict is None and any(itertools.starmap(comparison.is_gross, pairs))

@@ -61,7 +61,7 @@ class NumpyRunner:
         round. XLA may divide by way of a reciprocal, but `ceil(21 / 7)` must be 3."""
         try:
             case = Case(self._program, tuple(inputs))
-            expected = Evaluator(_refuse, _QUICK_SECONDS, math.inf, _exact_quotients).run(case)
+            expected = Evaluator(_refuse, _QUICK_SECONDS, math.inf, exact_quotients).run(case)
         except (Inconclusive, TooSlow):
             return None
         pairs = zip(expected, outputs, strict=True)
@@ -98,7 +98,7 @@ def _refuse(op: Any, _: object) -> None:
     raise Inconclusive(f"the judge lacks {op.label}")
 
 
-def _exact_quotients(op: Op, result: Bounded, dtype: str) -> Bounded:
+def exact_quotients(op: Op, result: Bounded, dtype: str) -> Bounded:
     if op.name != "divide" or result.radius is None or result.value.dtype.kind != "f":
         return result
     # Any more than the op's own two last places was carried over from its operands.

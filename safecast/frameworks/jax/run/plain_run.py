@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from safecast.frameworks.jax.run import comparison
 from safecast.frameworks.jax.run.comparison import Arrays
 from safecast.frameworks.jax.run.literals import Array
-from safecast.frameworks.jax.run.lowered import Lowered
+from safecast.frameworks.jax.run.roundings import Rounding
 from safecast.judge import RIGHT, OutputKey, Verdict, undecided_in
 from safecast.self_check.limits import Limits
 
@@ -18,10 +18,10 @@ class PlainRun:
         self,
         run: Callable[[Arrays], list[Array]],
         inputs: Arrays,
-        lowered: Lowered,
+        roundings: Callable[[], Sequence[Rounding]],
         is_thorough: bool,
     ) -> None:
-        self._run, self._inputs, self._lowered = run, inputs, lowered
+        self._run, self._inputs, self._roundings = run, inputs, roundings
         self._is_thorough = is_thorough
         self._nudged: dict[float, list[Array]] = {}
         self.open: list[int] = []
@@ -33,7 +33,7 @@ class PlainRun:
 
     def judge(self, outputs: Arrays) -> Verdict | None:
         """None if rounding does not explain some result."""
-        differing = comparison.differing(outputs, self.outputs, self._lowered.roundings)
+        differing = comparison.differing(outputs, self.outputs, self._roundings())
         outcomes = {n: self._outcome(n, outputs[n]) for n in differing}
         self.open = [n for n in differing if outcomes[n] != "right"]
         if None in outcomes.values():
@@ -58,7 +58,7 @@ class PlainRun:
     def _outcome(self, position: int, got: Array) -> str | None:
         """With no more runs than it takes, and none if nothing before it has rounded."""
         rounding, want, runs = (
-            self._lowered.roundings[position],
+            self._roundings()[position],
             self.outputs[position],
             list[Array](),
         )
@@ -72,5 +72,5 @@ class PlainRun:
         return None
 
     def _has_room(self) -> bool:
-        inputs, _, results = self._lowered.sizes
+        inputs, results = (sum(x.nbytes for x in each) for each in (self._inputs, self.outputs))
         return Limits(self._is_thorough).spare_bytes > 2 * inputs + results

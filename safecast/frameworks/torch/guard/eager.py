@@ -27,9 +27,10 @@ def forms_of(name: str) -> Iterator[tuple[Any, Any]]:
     """Each form of an op that has a kernel, in place and `out=` too, with the form that returns a
     new tensor. The others are written in terms of these."""
     forms = [*private.overloads(name), *private.overloads(f"{name}_")]
-    ops = [op for op in forms if private.has_kernel(op, "CPU")] or forms[:1]
-    pure = {_inputs(op): op for op in ops if not private.schema(op).is_mutable}
-    return ((op, pure[_inputs(op)]) for op in ops if _inputs(op) in pure)
+    ops = [op for op in forms if private.has_kernel(op, "CPU")]
+    ops = forms[:1] if all(private.schema(op).is_mutable for op in ops) else ops
+    pure = {inputs_of(op): op for op in ops if not private.schema(op).is_mutable}
+    return ((op, pure[inputs_of(op)]) for op in ops if inputs_of(op) in pure)
 
 
 @functools.cache
@@ -37,7 +38,7 @@ def outs_of(op: Operator) -> list[str]:
     return [p.name for p in private.schema(op).arguments if p.kwarg_only and p.alias_info]
 
 
-def _inputs(op: Operator) -> tuple[tuple[str, str], ...]:
+def inputs_of(op: Operator) -> tuple[tuple[str, str], ...]:
     return tuple(entry for entry in private.parameter_types(op) if entry[0] not in outs_of(op))
 
 

@@ -114,13 +114,18 @@ def _call(target: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> A
     return target(*arguments, **options)
 
 
+def is_within_tensors(name: str) -> bool:
+    """False for the ATen ops that reach files, or whatever else is no tensor."""
+    return not name.startswith("__") and name.removesuffix("_") not in _BEYOND_TENSORS
+
+
 def _checked(name: str, home: str = "") -> str:
     plain = name.removesuffix("_")
     is_listed = not _FUNCTIONS.isdisjoint((name, plain)) or name in _PYTHON_ONLY.split()
     source = getattr(getattr(torch.nn.functional, name, None), "__module__", "")
     is_layer = source in _MODULES_OF_LAYERS and not name.startswith("_")
     op = f"{home.partition('.')[2]}_{name}" if "." in home else name
-    is_op = not name.startswith("__") and plain not in _BEYOND_TENSORS and private.overloads(op)
+    is_op = is_within_tensors(name) and private.overloads(op)
     if not (is_listed or is_layer or is_op):
         raise SafecastError(f"in a probe: {unknown('function', name, _FUNCTIONS)}")
     return name

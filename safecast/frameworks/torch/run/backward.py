@@ -20,7 +20,9 @@ Review = Callable[[Gradients, Callable[[], Gradients]], "Gradients | None"]
 class BackwardPass:
     """Made before the call, since a write in place changes where an input's gradient goes."""
 
-    def __init__(self, arguments: Sequence[Any]) -> None:
+    def __init__(self, arguments: Sequence[Any], keep: Callable[[Any], Any] | None = None) -> None:
+        """`keep` gives what the review gets for a cotangent, whose memory the pass may reuse."""
+        self._keep = keep or _copy
         self._inputs = {
             private.gradient_edge(x): OutputKey("gradient", n)
             for n, x in enumerate(arguments)
@@ -45,7 +47,11 @@ class BackwardPass:
                 raise NotImplementedError("its gradients are by inputs that overlap")
             inputs = {n: self._inputs[edge] for n, edge in zip(positions, edges, strict=True)}
             count = len(node.needs_input_grad)
-            private.wrap_backward(node, _reviewing(outputs, inputs, count, review))
+            private.wrap_backward(node, _reviewing(outputs, inputs, count, review, self._keep))
+
+
+def _copy(cotangent: Tensor) -> Any:
+    return (cotangent if torch.is_grad_enabled() else cotangent.detach()).clone()
 
 
 def _sources(key: OutputKey, tensor: Tensor) -> list[tuple[OutputKey, tuple[Any, int]]]:
@@ -62,14 +68,16 @@ def _sources(key: OutputKey, tensor: Tensor) -> list[tuple[OutputKey, tuple[Any,
 
 
 def _reviewing(
-    outputs: dict[int, OutputKey], inputs: dict[int, OutputKey], count: int, review: Review
+    outputs: dict[int, OutputKey],
+    inputs: dict[int, OutputKey],
+    count: int,
+    review: Review,
+    keep: Callable[[Any], Any],
 ) -> Callable[[Callable[[], Any], Sequence[Any]], Any]:
     def backward(original: Callable[[], Any], given: Sequence[Any]) -> Any:
-        with private.unprofiled():
+        with private.unprofiled(), private.without_modes():
             cotangents = {
-                outputs.get(n, OutputKey("unknown", n)): (
-                    x if torch.is_grad_enabled() else x.detach()
-                ).clone()
+                outputs.get(n, OutputKey("unknown", n)): keep(x)
                 for n, x in enumerate(given)
                 if x is not None
             }

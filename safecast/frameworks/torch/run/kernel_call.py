@@ -136,7 +136,8 @@ class KernelCall:
         generator = torch.Generator().manual_seed(seed) if seed else None
         wide_given = {name: kernels.widened(x, generator) for name, x in given.items()}
         if self._name in residuals.EQUATIONS:
-            return self._one_by_one(wide_given)
+            is_pivoted = self._name == "linalg_lstsq"
+            return self._one_by_one(wide_given | {"driver": "gelsd"} if is_pivoted else wide_given)
         formula = FORMULAS.get(self._name) or (_is_plain(given) and LAST_RESORTS.get(self._name))
         return (
             formula(wide_given)

@@ -43,6 +43,10 @@ def computes(op: Operator) -> bool:
     return not (is_random or torch.Tag.inplace_view in op.tags or _IDLE.search(op_name(op)))
 
 
+def has_several_answers(name: str) -> bool:
+    return bool(_NO_UNIQUE_ANSWER.search(name))
+
+
 class _Plainly(private.DispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
@@ -100,7 +104,7 @@ def judge(function: Callable[..., Any], inputs: Sequence[Any], ops: Sequence[str
         got = results_of(function, copies(inputs)[0])
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
         raise RaisesUncompiled(f"its replay raises uncompiled: {error}") from None
-    if any(map(_NO_UNIQUE_ANSWER.search, ops)):
+    if any(map(has_several_answers, ops)):
         raise Inconclusive("an eager kernel with more than one right answer")
     is_plain = all(x.dtype == wide(x.dtype) and x.is_contiguous() for x in tensors)
     if is_plain and FORMULAS.keys().isdisjoint(ops):

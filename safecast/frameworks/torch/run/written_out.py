@@ -80,6 +80,15 @@ def embedding_bag_backward(given: Arguments) -> Results:
     return (_by_rows(given, given["indices"].flatten(), values),)
 
 
+def bags_backward(given: Arguments) -> Results:
+    """The op that autograd calls, which may leave it to the kernel to find each index's bag."""
+    if given["sparse"]:
+        raise NotImplementedError("it has no independent route")
+    places = torch.arange(given["indices"].numel())
+    bags = torch.searchsorted(given["offsets"].long(), places, right=True) - 1
+    return embedding_bag_backward({**given, "offset2bag": bags})
+
+
 def _by_rows(given: Arguments, rows: Any, values: Any) -> Any:
     if given["scale_grad_by_freq"]:
         values = values / torch.from_numpy(np.bincount(rows.numpy()))[rows][:, None]
@@ -162,6 +171,7 @@ FORMULAS: Mapping[str, Callable[[Arguments], Results]] = {
     "_native_multi_head_attention": multi_head_attention,
     "embedding_dense_backward": embedding_backward,
     "_embedding_bag_dense_backward": embedding_bag_backward,
+    "_embedding_bag_backward": bags_backward,
     "native_layer_norm": layer_norm,
     "native_layer_norm_backward": layer_norm_backward,
     "native_group_norm": group_norm,

@@ -50,7 +50,11 @@ _BY_FLOAT64 = """
     _fft_r2c _fft_c2c fmod remainder sinh cosh asinh acosh atanh expm1 log1p erf erfc erfinv
     lgamma digamma i0 special_i1 softplus
     """
-_WATCHED = (*FORMULAS, *EQUATIONS, *_BY_FLOAT64.split())
+_WATCHED = (
+    *sorted(FORMULAS.keys() - {"_embedding_bag_backward"}),
+    *EQUATIONS,
+    *_BY_FLOAT64.split(),
+)
 _CALL_SECONDS = 8e-6
 """What the way through Python adds, outside of what is timed here."""
 _SECONDS_OF_A_CHECK, _SECONDS_OF_A_BYTE = 3e-4, 2e-9

@@ -1,0 +1,1 @@
+"""Finds the first difference that matters between two recordings, and says which side is right."""

@@ -1,0 +1,1 @@
+"""For `safecast record` and `compare`: programs as data, their calls, and a reference for them."""

@@ -1,0 +1,1 @@
+"""Recordings: every call of a run, as data. docs/numbers-changed.md describes the format."""
