@@ -36,7 +36,8 @@ def aligned(a: Iterator[Call], b: Iterator[Call]) -> Iterator[tuple[Call, Call] 
         skips = None
         for count in (16, 256, _MOST_LOOKAHEAD):
             fill(count)
-            if skips := _meeting(*(list(itertools.islice(x, count)) for x in queues), count):
+            ahead = [list(itertools.islice(queue, count)) for queue in queues]
+            if skips := _meeting(ahead[0], ahead[1], count):
                 break
         first, second = (
             [queue.popleft() for _ in range(n)]

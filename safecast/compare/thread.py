@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from safecast.compare import distance
-from safecast.compare.align import aligned, key_of, paired
+from safecast.compare.align import Block, aligned, key_of, paired
 from safecast.compare.blame import COARSE_PRODUCTS, Blame, Pair
 from safecast.compare.distance import Distance
 from safecast.compare.judging import Judging
@@ -28,7 +28,7 @@ from safecast.sandbox import describe_exit
 
 _UNPAIRED, _RESEEDED = -1.0, -2.0
 """In the place of a call's drift."""
-_LEAST_DRIFT = 1e-30
+_LEAST_DRIFT, _MOST_OPEN_ENDS = 1e-30, 64
 _JUMP, _LASTING_JUMP, _CALLS_AFTER_JUMP = 1000, 30, 64
 """By what factor one call, and then all that follow it, must raise the drift to be in doubt."""
 _SAMPLE_SECONDS, _MOST_SECONDS = 30.0, 90.0
@@ -67,8 +67,9 @@ class ThreadComparison:
         self._doubt: _Doubt | None = None
         self._unpaired: tuple[list[Call], list[Call]] = [], []
         """The latest such calls."""
-        self._open_end: Result | None = None
-        """Calls without partners whose results differ, and that no later call has read."""
+        self._open_ends: dict[tuple[int, int], tuple[Block, float | None]] = {}
+        """By side and number: the last of some calls without partners, which no later call has
+        read, and whose result the other run lacks."""
         self._draws: dict[int, Difference] = {}
         """By the calls of run a that hold them: draws from other seeds, which may be dead."""
 
@@ -91,10 +92,9 @@ class ThreadComparison:
         drift = 0.0
         if [x.digest for x in pair[0].outputs] != [x.digest for x in pair[1].outputs]:
             drift = self._examine(pair)
-        elif self._open_end and _UNPAIRED in self._input_drifts(pair[0], 0) + self._input_drifts(
-            pair[1], 1
-        ):
-            self._open_end = None
+        for side, call in enumerate(pair) if self._open_ends else ():
+            for value in call.inputs:
+                self._open_ends.pop((side, value.origin), None)
         for drifts in self._drifts:
             drifts.append(drift)
 
@@ -168,7 +168,6 @@ class ThreadComparison:
         dtype = "float32" if value.dtype == NUMBER else value.dtype
         allowed = max(distance.rounding_level([dtype]), min(_JUMP * self._level, COARSE_PRODUCTS))
         if is_unpaired:
-            self._open_end = None
             if (relative if relative is not None else size or 0) > max(
                 allowed, distance.rounding_level(x.dtype for x in pair[0].outputs)
             ):
@@ -258,7 +257,7 @@ class ThreadComparison:
             drifts.extend([_UNPAIRED] * len(calls))
         if not (a and b):
             if self._blame.is_same_setup:
-                self._open_end = self._open_end or self._blame.other_calls(self._unpaired, None)
+                self._leave_open(None)
             return
         pair, gap = (a[-1], b[-1]), None
         if a[-1].outputs and b[-1].outputs:
@@ -273,9 +272,12 @@ class ThreadComparison:
                 return
         if a[0].line.text != b[0].line.text and self._blame.is_same_setup:
             raise _Found(self._blame.other_calls(self._unpaired, gap and gap.relative))
-        self._open_end = self._open_end or self._blame.unpaired(
-            self._unpaired, gap and gap.relative
-        )
+        self._leave_open(gap and gap.relative)
+
+    def _leave_open(self, size: float | None) -> None:
+        if len(self._open_ends) < _MOST_OPEN_ENDS:
+            side = int(not self._unpaired[0])
+            self._open_ends[side, self._unpaired[side][-1].number] = self._unpaired, size
 
     def _at_end(self) -> Result:
         if self._doubt:
@@ -308,8 +310,8 @@ class ThreadComparison:
                 "the random generator's state differs",
                 first=next(iter(self._draws.values())),
             )
-        if self._open_end:
-            return self._open_end
+        if self._open_ends:
+            return self._blame.unpaired(*next(iter(self._open_ends.values())))
         if (
             any(is_left)
             and not all(is_left)
@@ -331,9 +333,6 @@ class ThreadComparison:
             if dead
             else self._draws
         )
-
-    def _input_drifts(self, call: Call, side: int) -> list[float]:
-        return [self._drifts[side][x.origin] for x in call.inputs if x.origin != OUTSIDE]
 
 
 def _floats_in(form: Any) -> list[float]:

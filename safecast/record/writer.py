@@ -157,12 +157,14 @@ class Stream:
             number = self._lines[place] = len(self._lines)
         return number
 
-    def begin(self, framework: str, name: str) -> None:
-        """Tells, should the process die before the next entry, what it was in."""
+    @contextlib.contextmanager
+    def within(self, framework: str, name: str) -> Iterator[None]:
+        """Tells, should the process die, what it was in."""
         self._write(["begin", framework, name, self.line()])
-
-    def end(self) -> None:
-        self._write(["end"])
+        try:
+            yield
+        finally:
+            self._append('["end"]')
 
     def call(self, program: int, inputs: Iterable[str], outputs: Iterable[str]) -> None:
         self._append(f'["call",{program},{self.line()},[{",".join(inputs)}],[{",".join(outputs)}]]')

@@ -372,3 +372,20 @@ def test_a_call_that_is_not_checked_does_not_wait_for_its_results(by_default):
     x = jnp.eye(600)
     results = [function(x).is_ready() for _ in range(4) if function(x).block_until_ready().size]
     assert not all(results)
+
+
+_LOOP_IN_REDUCER = """
+    import jax, numpy as np, safecast
+
+    def larger(a, b):
+        return jax.lax.while_loop(lambda c: c[0] < c[1], lambda c: (c[1], c[1]), (a, b))[0]
+
+    safecast.install()
+    x = np.arange(6, dtype=np.uint8).reshape(6, 1)
+    print(jax.jit(lambda x: jax.lax.reduce(x, np.uint8(0), larger, (1,)))(x).tolist())
+"""
+
+
+def test_a_program_whose_plain_variant_aborts_the_compiler_runs_as_ever(by_default, python, write):
+    done = python(write("reducer.py", _LOOP_IN_REDUCER))
+    assert done.stdout == "[0, 1, 2, 3, 4, 5]\n", done.stderr

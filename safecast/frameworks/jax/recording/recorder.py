@@ -70,11 +70,8 @@ class RecordedProgram:
                 block, params=params, ops=tuple(op for op in block.ops if op not in data)
             )
             self._constants = list(data.values())
-        stream.begin("jax", f"the compile of {name}")
-        try:
+        with stream.within("jax", f"the compile of {name}"):
             self.executable = request(module, options)
-        finally:
-            stream.end()
 
     def for_fast_path(self) -> None:
         return None
@@ -87,11 +84,13 @@ class RecordedProgram:
             stream.note_settings(self._adapter, _settings(), _EXPLAINS)
             pairs = zip(call.given(), call.inputs(), strict=True)
             inputs = [_input(stream, *pair) for pair in pairs] + self._constant_inputs(stream)
-            stream.begin("jax", self._name)
-        results = call.run()
+        with stream.within("jax", self._name):
+            results = call.run()
+            with contextlib.suppress(Exception):  # the program meets it when it uses a result
+                jax.block_until_ready(results)
         with writer.or_skipped(self._name), jax.transfer_guard("allow"):
             if inputs is not None:
-                arrays = jax.block_until_ready(call.arrays(results))
+                arrays = call.arrays(results) or []
                 outputs = [""] * len(arrays)
                 for n in sorted(range(len(arrays)), key=lambda n: arrays[n].size):  # near the cap
                     outputs[n] = _output(stream, arrays[n])

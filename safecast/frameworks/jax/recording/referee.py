@@ -63,9 +63,8 @@ def judge(call: RecordedCall) -> Finding:
         x._replace(output=x.output._replace(number=positions[worst]))
         for x in verdict.mismatches[:1]
     )
-    return Finding(
-        replace(verdict, mismatches=marks), distances[worst], op and op.name, op and op.line
-    )
+    found = Finding(replace(verdict, mismatches=marks), distances[worst])
+    return replace(found, op=op.name, line=op.line) if op else found
 
 
 def explain(

@@ -57,9 +57,11 @@ class CallJudge(contextlib.ExitStack):
             (snapshot.inputs, lambda: executors.lowered.roundings, executors.is_thorough),
         )
         self._in_numpy = PlainRun(self._run_in_numpy, *setting)
-        self._compiled = PlainRun(lambda inputs: self._run(executors.reference, inputs), *setting)
+        self._compiled = PlainRun(self._run_plainly, *setting)
         self._is_suspect = self._is_doubted = self._is_convicted_by_plain = False
         """The judge's bounds reject it; NumPy differs grossly; it has lost a number."""
+        self._is_odd = False
+        """NumPy differs, or meets a form that it does not foresee."""
         self._acquittal: Verdict | None = None
         """By the compiled plain run, which stands unless the judge convicts."""
         self.judges = (
@@ -129,10 +131,9 @@ class CallJudge(contextlib.ExitStack):
                 return verdict
         except (Inconclusive, TooSlow, NotImplementedError) as reason:
             executors.is_numpy_slow = True
-            # A form that the judge does not foresee is one that XLA seldom meets unsimplified.
-            if isinstance(reason, Inconclusive) and self.is_fatal():
-                raise Uncheckable("its plain variant kills a process") from None
+            self._is_odd = isinstance(reason, Inconclusive)
             return None
+        self._is_odd = verdict is None
         pairs = ((self._outputs[n], self._in_numpy.outputs[n]) for n in self._in_numpy.open)
         self._is_doubted = verdict is None and any(itertools.starmap(comparison.is_gross, pairs))
         return None
@@ -144,6 +145,18 @@ class CallJudge(contextlib.ExitStack):
         if runner.plain_seconds > seconds:
             raise TooSlow
         return runner.run_plainly(inputs, seconds, Limits(executors.is_thorough))
+
+    def _run_plainly(self, inputs: Arrays) -> list[Array]:
+        """XLA may abort on a form that its simplifier would have removed. So a child goes first,
+        unless the program is a usual one that nothing speaks against."""
+        executors = self._executors
+        if "reference" not in vars(executors):
+            is_risky = self._is_odd or self._is_suspect or self._lowered.is_degenerate
+            start, is_fatal = time.monotonic(), is_risky and self.is_fatal()
+            executors.setup_seconds += time.monotonic() - start
+            if is_fatal:
+                raise Uncheckable("its plain variant kills a process")
+        return self._run(executors.reference, inputs)
 
     def _by_plain_run(self) -> Verdict | None:
         if self._is_suspect:
@@ -158,7 +171,7 @@ class CallJudge(contextlib.ExitStack):
         return all(self._agree(self._run(self._current), self._outputs) for _ in range(2))
 
     def _by_masks(self) -> Verdict | None:
-        if self._lenient is self._plain or self._agree(self._lenient, self._plain):
+        if self._plain is self._lenient or self._agree(self._lenient, self._plain):
             return None
         if self._agree(self._outputs, self._lenient):
             return Verdict("undecided", "it relies on NaN or inf times a false mask giving 0")

@@ -16,12 +16,14 @@ from safecast.frameworks.jax.ir.dtypes import bits, type_of
 from safecast.frameworks.jax.ir.ops import all_ops, attribute, body_ops, clone, name_of, source_line
 from safecast.frameworks.jax.private import CompileOptions
 from safecast.frameworks.jax.run.roundings import FORMATS, Rounding, coarseness_of, roundings_of
+from safecast.frameworks.jax.vocabulary import CONTROL_FLOW
 
 CALLBACK_TARGET = "python_cpu_callback"
 _BUILD_OPTIONS = (
     "exec_time_optimization_effort", "memory_fitting_effort", "memory_fitting_level",
     "optimization_level", "use_shardy_partitioner",
 )  # fmt: skip
+_WITH_SCALAR_BODY = ("reduce", "reduce_window", "scatter", "select_and_scatter", "sort")
 _DONATION = ("tf.aliasing_output", "jax.buffer_donor")
 
 
@@ -88,6 +90,19 @@ class Lowered:
         """Of all that its ops take and give, with each loop's body once."""
         values = (value for op in self.ops for value in (*op.results, *op.operands))
         return sum((self._types.get(value.type) or type_of(value)).size for value in values)
+
+    @functools.cached_property
+    def is_degenerate(self) -> bool:
+        """True if it has an empty tensor, a window or scatter on a scalar, or control flow in a
+        scalar body."""
+        if any(x.dtype and not x.size for x in self._types.values()):
+            return True
+        return any(
+            (name_of(op) != "reduce" and not type_of(op.operands[0]).shape)
+            or any(name_of(inner) in CONTROL_FLOW for inner in all_ops(op))
+            for op in self.ops
+            if name_of(op) in _WITH_SCALAR_BODY
+        )
 
     @functools.cached_property
     def coarsest_float(self) -> str:

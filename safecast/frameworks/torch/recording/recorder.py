@@ -221,12 +221,8 @@ class Recorder:
         name, stream = private.compiled_name(), self._writer.stream
         stream.note_settings(self._adapter, _settings(), _EXPLAINS)
         recorded = _RecordedGraph(self._writer, name, request)
-        stream.begin("torch", f"the compile of {name}")
-        try:
-            with _hidden():
-                return functools.partial(recorded.call, request.build())
-        finally:
-            stream.end()
+        with stream.within("torch", f"the compile of {name}"), _hidden():
+            return functools.partial(recorded.call, request.build())
 
 
 class _RecordedGraph:
@@ -263,8 +259,8 @@ class _RecordedGraph:
                     values.as_input(stream, x) if torch.is_tensor(x) else plain(NUMBER, repr(x))
                     for x in ordered
                 ]
-                stream.begin("torch", self._name)
-            returned = compiled(*arguments)
+            with stream.within("torch", self._name):
+                returned = compiled(*arguments)
             with writer.or_skipped(self._name):
                 if inputs is not None:
                     draws = state != _state_of(torch.default_generator)
@@ -307,8 +303,8 @@ class _RecordedGraph:
     ) -> None:
         name, stream = f"the gradient of {self._name}", self._writer.stream
         with _hidden():
-            stream.begin("torch", name)
-            gradients = {key: x for key, x in run().items() if x is not None}
+            with stream.within("torch", name):
+                gradients = {key: x for key, x in run().items() if x is not None}
             with self._writer.or_skipped(name):
                 if stream is not forward:
                     raise NotImplementedError("it runs in another thread than its forward pass")

@@ -37,6 +37,8 @@ from safecast.record.format import GENERATOR, NUMBER, OUTSIDE, Value
 from safecast.table import Rule
 from safecast.table.match import Matcher
 
+_STAGES: dict[type, tuple[str, ...]] = {SourceGraph: ("source",), AtenGraph: ("graph", "kernels")}
+
 
 def judge(call: RecordedCall) -> Finding:
     if call.program.form is None:
@@ -65,9 +67,7 @@ def explain(
                 Call("_embedding_bag_dense_backward", named_arguments(op, arguments, options))
             )
     for view in views:
-        stages = {SourceGraph: ("source",), AtenGraph: ("graph", "kernels")}.get(
-            type(view), ("kernels", "loops", "calls", "convolution")
-        )
+        stages = _STAGES.get(type(view), ("kernels", "loops", "calls", "convolution"))
         fitting = [rule for rule in rules if any(is_matched_in(rule, x) for x in stages)]
         for _, rule in Matcher(fitting).find(view):
             named = {name for pattern in rule.match for name in pattern.ops}
@@ -135,6 +135,7 @@ def _judge_op(call: RecordedCall) -> Finding:
     def by(function: Any, seed: int) -> list[Any]:
         generator = torch.Generator().manual_seed(seed) if seed else None
         wide = private.tree_map(lambda x: kernels.widened(x, generator), (arguments, options))
+        found: Sequence[Any]
         if function is None:
             found = FORMULAS[name](named_arguments(op, *wide))
         else:
@@ -150,7 +151,7 @@ def _judge_op(call: RecordedCall) -> Finding:
     routes = [None] if name in FORMULAS else [*filter(None, [parts]), op]
     operands = [x for key, x in given.items() if torch.is_tensor(x) and "mask" not in key]
     for route in routes:
-        with contextlib.suppress(Exception if route is parts and parts else ()):
+        with contextlib.suppress(*[Exception] * (parts is not None and route is parts)):
             run = functools.cache(functools.partial(by, route))
             pairs = kernels.comparable(got, run(0))
             if not pairs:

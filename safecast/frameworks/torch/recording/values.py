@@ -93,7 +93,7 @@ def _memory(tensor: Any) -> Any:
     if not (count := tensor.nbytes):
         return np.empty(0, np.uint8)
     memory = (ctypes.c_char * count).from_address(tensor.data_ptr())
-    memory.owner = tensor  # type: ignore[attr-defined]
+    memory.owner = tensor
     return np.frombuffer(memory, np.uint8)
 
 
