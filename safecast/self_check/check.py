@@ -123,7 +123,9 @@ class SelfCheck:
         """For a program or call that the adapter cannot follow."""
         if (name, reason) not in self._counted:
             self._counted.add((name, reason))
-            self.program(None, name, None, 1, layer=layer).report_unchecked(reason)
+            (check := self.program(None, name, None, 1, layer=layer)).report_unchecked(reason)
+            if layer == "kernel":
+                self.results._gaps.append(check.program)
 
     @functools.cached_property
     def _setup(self) -> str:

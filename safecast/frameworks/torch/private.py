@@ -171,13 +171,21 @@ def is_for_dense_cpu(keys: Any) -> bool:
     return bool((keys & below).highestPriorityTypeId() == torch._C.DispatchKey.CPU)
 
 
+_overridden: list[Operator] = []
+
+
 def register_kernel(op: Operator, key: str, kernel: Function) -> Callable[[], None]:
     """Not by `torch.library.Library`, which would then refuse a kernel of the program's own."""
     library = torch._C._dispatch_library("IMPL", op.namespace, "", __file__, 0)
     never_compile(kernel)  # else torch.compile would, when code that it skips calls the op
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    if _overridden and not torch.is_warn_always_enabled():
         library.impl(op.name(), key, kernel, True)
+    else:
+        # torch warns once. To catch warnings each time would make Python repeat all others.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            _overridden.extend([op] * has_kernel(op, key))
+            library.impl(op.name(), key, kernel, True)
     reset: Callable[[], None] = library.reset
     return reset
 

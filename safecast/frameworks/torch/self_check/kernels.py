@@ -59,6 +59,8 @@ _CALL_SECONDS = 8e-6
 """What the way through Python adds, outside of what is timed here."""
 _SECONDS_OF_A_CHECK, _SECONDS_OF_A_BYTE = 3e-4, 2e-9
 _WINDOW_SECONDS = 0.02
+_SAMPLING_SHARE = 0.25
+"""Of the budget, for checking the same kinds again."""
 _MOST_KINDS, _MOST_SIGNATURES = 256, 1024
 """For each op."""
 _thread = threading.local()
@@ -309,7 +311,8 @@ class _WatchedOp:
             self.is_convicted |= kind.check.program.verdict == "wrong"
             seconds, kind.checks = time.monotonic() - start, kind.checks + 1
             watch.round_seconds += seconds - kind.seconds
-            round_length = watch.round_seconds / BUDGET.share if BUDGET.share else math.inf
+            share = _SAMPLING_SHARE * BUDGET.share
+            round_length = watch.round_seconds / share if share else math.inf
             kind.seconds, kind.wake = seconds, start + max(REST_SECONDS, round_length)
             if not (is_thorough and kind.checks == 1):
                 BUDGET.spend(seconds)

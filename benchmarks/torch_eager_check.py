@@ -1,0 +1,92 @@
+"""Eager steps of the ten architectures under a plain install(), against unguarded.
+
+python -m benchmarks.torch_eager_check [NAME ...] [--seconds 60]
+
+Two processes take turns on one core, from their first step on. The checked one has half of the
+time, so it gets half of the default budget. Ratios are of total times, which hold the checks.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import hashlib
+import multiprocessing
+import os
+import time
+import warnings
+from typing import Any
+
+import torch
+import transformers
+
+import safecast
+from benchmarks.torch_architectures import ARCHITECTURES
+from benchmarks.torch_models import M_MMAP_MAX, M_TRIM_THRESHOLD
+from safecast.guard.settings import Settings
+
+STEPS_A_TURN = 3
+
+
+def serve(pipe: Any, model: Any, batch: Any, is_training: bool, is_checked: bool) -> None:
+    torch.set_num_threads(1)
+    if is_checked:
+        safecast.install(check_budget=Settings().check_budget / 2)
+    torch.manual_seed(0)
+    model.train(is_training)
+    optimizer, seconds, digest = torch.optim.SGD(model.parameters(), 1e-4), 0.0, hashlib.sha256()
+    while pipe.recv():
+        start = time.thread_time()
+        for _ in range(STEPS_A_TURN):
+            with torch.set_grad_enabled(is_training):
+                loss = model(**batch).loss
+            if is_training:
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+            digest.update(repr(loss.item()).encode())
+        seconds += time.thread_time() - start
+        pipe.send(None)
+    counts = safecast.status().self_check.to_json() if is_checked else {}
+    pipe.send((seconds, digest.hexdigest(), counts))
+
+
+def measure(name: str, is_training: bool, seconds: float) -> str:
+    torch.manual_seed(0)
+    built, pipes = ARCHITECTURES[name](), []
+    for is_checked in (False, True):
+        ours, theirs = multiprocessing.Pipe()
+        arguments = theirs, *built, is_training, is_checked
+        multiprocessing.get_context("fork").Process(target=serve, args=arguments).start()
+        pipes.append(ours)
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        for pipe in pipes:
+            pipe.send(True)
+            pipe.recv()
+    (bare, bits, _), (checked, own_bits, counts) = (x.send(False) or x.recv() for x in pipes)
+    kinds = ", ".join(f"{n} {x[7:]}" for x, n in counts.items() if x.startswith("kernel_") and n)
+    return (
+        f"{checked / bare:.3f}x, {'same bits' if bits == own_bits else 'CHANGED'}; kinds: {kinds}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(ARCHITECTURES))
+    parser.add_argument("--seconds", type=float, default=60, help="of each side")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    for name in options.names:
+        for is_training in (True, False):
+            found = measure(name, is_training, 2 * options.seconds)
+            print(f"{name}, {'training' if is_training else 'inference'}: {found}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
