@@ -52,6 +52,8 @@ def pytest_runtest_logreport(report: Any) -> None:
 
 def pytest_sessionfinish(session: Any) -> None:
     fired = {status.id: status.fired for status in safecast.status() if status.fired}
+    if (checks := safecast.status().self_check) is not None:
+        print(f"\n{checks!r}")
     Path(session.config.getoption("record")).write_text(json.dumps([_outcomes, fired]))
 
 

@@ -42,7 +42,7 @@ def rows(result: Result) -> Iterator[tuple[str, str]]:
             )
     if result.rule:
         yield "rule", result.rule
-    if sizes := [size for _, size in result.drift if size]:
+    if len(sizes := [size for _, size in result.drift if size]) > 1:
         yield "drift", f"{sizes[0]:.1e} at first, {max(sizes):.1e} at most, {sizes[-1]:.1e} at last"
     if counts := result.counts:
         words = "{compared} compared, {differing} differ, {judged} of those judged"

@@ -83,6 +83,8 @@ class ThreadComparison:
             result = self._at_end()
         except _Found as found:
             (result,) = found.args
+            if (first := result.first) and first.size and first.calls[0] is not None:
+                self._series.add(first.calls[0], first.size)
         return replace(result, drift=self._series.points(), counts=dict(self._counts))
 
     def _take_pair(self, pair: Pair) -> None:
@@ -199,6 +201,7 @@ class ThreadComparison:
         found = [judging.judge(side, call, positions) for side, call in enumerate(pair)]
         where.errors = found[0].error, found[1].error
         if any(each.verdict.is_wrong for each in found):
+            self._counts["judged"] += 1
             raise _Found(self._blame.wrong(pair, positions, where, found))
         if unjudged := [each.verdict.detail for each in found if each.verdict.kind == "unchecked"]:
             self._why_unjudged = unjudged[0]

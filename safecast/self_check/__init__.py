@@ -6,6 +6,6 @@ variants in which it can run the program. The check goes through the judges unti
 If that is "wrong", it goes through the variants until one is right, tells the adapter to use it,
 remembers it for later processes, and warns or raises as the mode says.
 
-The adapter picks the moment. JAX is judged after the real call, from a snapshot of its inputs.
-PyTorch is judged before it, on copies, so that autograd sees one ordinary call.
+The adapter picks the moment. JAX's programs and PyTorch's kernels are judged after the real call.
+PyTorch's graphs and traces are judged before it, so that autograd sees one ordinary call.
 """

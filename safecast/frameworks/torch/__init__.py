@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class TorchAdapter(Adapter):
     name, distribution, version_module = "torch", "torch", "torch.version"
     vocabulary = VOCABULARY
-    out_of_reach = "ops on a GPU; faults of Dynamo's own tracing; backends other than Inductor"
+    out_of_reach = "ops on a GPU; backends other than Inductor; for rules, Dynamo's own tracing"
     describe = staticmethod(facts.describe)
 
     def attach(self, guard: Guard) -> Detach:
