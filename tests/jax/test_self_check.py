@@ -1,5 +1,6 @@
 """The self-check on JAX, with no rule at all: on a real fault, and on planted ones."""
 
+import gc
 import json
 import os
 import runpy
@@ -389,3 +390,16 @@ _LOOP_IN_REDUCER = """
 def test_a_program_whose_plain_variant_aborts_the_compiler_runs_as_ever(by_default, python, write):
     done = python(write("reducer.py", _LOOP_IN_REDUCER))
     assert done.stdout == "[0, 1, 2, 3, 4, 5]\n", done.stderr
+
+
+@pytest.mark.parametrize("size", [3, 2**19])
+def test_a_check_keeps_no_buffer_from_being_donated(by_default, size):
+    safecast.install()
+    gc.disable()
+    try:
+        x = jnp.sin(jnp.ones(size))
+        jnp.cos(x)
+        jax.jit(lambda x: x + 1, donate_argnums=0)(x).block_until_ready()
+    finally:
+        gc.enable()
+    assert x.is_deleted()

@@ -1,10 +1,12 @@
 """The self-check heals faults that no rule knows, and a healthy program cannot tell it is there."""
 
 import concurrent.futures
+import gc
 import json
 import time
 import uuid
 import warnings
+import weakref
 
 import pytest
 
@@ -575,3 +577,18 @@ def test_an_input_with_a_lazy_sign_is_checked():
     x = torch.complex(ramp(), ramp()).conj().imag
     result = safecast.verify(torch.compile(lambda x: x.clone()), x)
     assert result.coverage == 1 and result.value.tolist() == (-ramp()).tolist()
+
+
+def test_a_check_keeps_no_tensor_alive(by_default):
+    safecast.install(verify=True)
+    compiled = torch.compile(sine)
+    compiled(ramp().requires_grad_()).sum().backward()
+    gc.disable()
+    try:
+        compiled(x := ramp().requires_grad_()).sum().backward()
+        memory = weakref.ref(x), weakref.ref(x.grad.untyped_storage())
+        del x
+        assert [each() for each in memory] == [None, None]
+    finally:
+        gc.enable()
+    assert tally().to_json()["checked_calls"] == 2

@@ -261,7 +261,7 @@ def run_alone(executable: Executable, inputs: Sequence[Any]) -> list[Any]:
 
     arrays = [jax.device_put(x, executable.local_devices()[0]) for x in inputs]
     results = executable.execute_sharded(arrays).disassemble_into_single_device_arrays()
-    return [shard for (shard,) in results]
+    return [np.asarray(shard) for (shard,) in results]
 
 
 def tap_calls(

@@ -71,6 +71,15 @@ class CallJudge(contextlib.ExitStack):
         self.results: dict[str, list[jax.Array] | None] = {}
         """Of the variant last tried, by its name. None if a callback's answer was made up."""
         self.callback(executors.callbacks.forget)
+        self.callback(self._let_go)
+
+    def _let_go(self) -> None:
+        """Of all but `results`, and not by way of the cycle collector: XLA does not take over a
+        donated buffer while NumPy has a view of it."""
+        for run in (self._in_numpy, self._compiled):
+            vars(run).clear()
+        for name in [name for name in vars(self) if name not in ("results", "_exit_callbacks")]:
+            delattr(self, name)
 
     def candidates(self) -> Iterator[str]:
         """The variants that change the results, cheapest first; but first those that the plain run

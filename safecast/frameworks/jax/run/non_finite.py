@@ -49,7 +49,10 @@ class Lookout:
 
 
 def _is_float(result: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(result.dtype, jax.numpy.floating) and result.size)
+    is_array = isinstance(result, jax.Array)
+    return bool(
+        is_array and jax.dtypes.issubdtype(result.dtype, jax.numpy.floating) and result.size
+    )
 
 
 def _reference_to(result: Any) -> Callable[[], Any]:
