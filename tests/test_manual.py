@@ -13,7 +13,9 @@ from tools.lab import CHECKOUT
         ("docs/finding-a-fault.md", "echo.py", "update-overwrites-its-source", 5),
     ],
 )
-def test_the_commands_print_what_is_shown(python, write, needs_fault, page, script, fault, count):
+def test_the_commands_print_what_is_shown(
+    python, write, needs_fault, by_default, page, script, fault, count
+):
     needs_fault(fault)
     text = (CHECKOUT / page).read_text()
     write(script, re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])
