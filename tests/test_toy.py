@@ -30,8 +30,9 @@ def test_verify_finds_its_fault(safecast, write):
     assert (done.returncode, json.loads(done.stdout)["findings"][0]["ops"]) == (1, ["abs", "neg"])
     done = safecast("verify", "model.py", SAFECAST_RULES=RULE)
     assert done.returncode == 0
-    *_, fired, counts, conclusion = done.stdout.splitlines()
+    *_, fired, averted, counts, conclusion = done.stdout.splitlines()
     assert fired == "neg-after-abs fired; its cure changed the result"
+    assert re.match(r"  without it, at model.py:\d: .*6", averted)
     assert counts.startswith("0 findings in 1 compiled program; 1 of 1 call examined, and 100%")
     assert re.match("The compiler was right in the 100% .* which your own run lacks", conclusion)
     write("own.py", f"import safecast; safecast.install(); {PROGRAM}")

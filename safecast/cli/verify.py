@@ -113,6 +113,10 @@ def describe(result: Verification) -> dict[str, Any]:
             {"rule": rule, "changed_result": effect}
             for rule, effect in result.cure_effects().items()
         ],
+        "averted": [
+            {"rule": rule, "detail": fault.failure.detail, "lines": fault.lines}
+            for rule, fault in result.averted.items()
+        ],
         "findings": list(map(describe_finding, result.findings)),
         "refusals": result.refusals,
         "not_judged": [
@@ -135,10 +139,12 @@ def describe_finding(finding: Finding) -> dict[str, Any]:
     }
 
 
+def _lines_of(finding: Finding) -> list[str]:
+    return [line.removeprefix(os.getcwd() + os.sep) for line in finding.lines] or ["unknown line"]
+
+
 def print_finding(finding: Finding) -> None:
-    first, *others = [line.removeprefix(os.getcwd() + os.sep) for line in finding.lines] or [
-        "unknown line"
-    ]
+    first, *others = _lines_of(finding)
     when = f"call {finding.call} of" if finding.call else "compiling"
     print(f"{first}: {finding.failure.kind} in {when} {finding.program}")
     print(f"  ops: {_some(finding.ops, 8)}")
@@ -166,6 +172,8 @@ def _print(result: Verification, stopped_by: str | None, min_coverage: float) ->
         print(refusal)
     for rule, effect in result.cure_effects().items():
         print(f"{rule} fired; {_EFFECTS[effect]}")
+        if fault := result.averted.get(rule):
+            print(f"  without it, at {_lines_of(fault)[0]}: {fault.failure.detail}")
     print_unjudged(result)
     if stopped_by:
         print(f"Stopped early ({stopped_by}).")

@@ -63,6 +63,8 @@ class Verification:
         self.coverage = Coverage()
         self.cures: dict[str, list[bool | None]] = {}
         """For each rule that fired: whether it changed the result of each call that it met."""
+        self.averted: dict[str, Finding] = {}
+        """For each of those rules, what goes wrong without it, if that is more than rounding."""
         self.has_own_guard = False
         """The program installs the guard itself."""
         self.refusals: list[str] = []
@@ -178,7 +180,17 @@ class Verification:
                 self.cures[rule].append(None)
                 with contextlib.suppress(Inconclusive):
                     self.cures[rule][-1] = backend.cure_changes_result(case, rule)
+                    if self.cures[rule][-1] and not finding:
+                        self._note_averted(rule, backend.without(rule), case, recorded.line)
         return finding is not None
+
+    def _note_averted(
+        self, rule: str, uncured: Backend[Any], case: Case[Any], line: str | None
+    ) -> None:
+        if finding := Finding.of(uncured, uncured.assess(case, None)):
+            finding.line, whole = line, finding.failure
+            finding.shrink(uncured.op_passes())
+            finding.failure, self.averted[rule] = whole, finding
 
     def cure_effects(self) -> dict[str, bool | None]:
         """For each rule that fired, whether its cure changed a result. None if that is unknown."""

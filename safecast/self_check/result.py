@@ -56,7 +56,7 @@ class CheckResult:
     """By `_TOTALS`. Most programs are only counted, since a process may compile without end."""
     _last_check: float | None = None
     _gaps: list[CheckedProgram] = field(default_factory=list)
-    """The first few functions whose tracing is open, and why no kernel at all is checked."""
+    """The first few functions whose tracing is open, and the kernels that go unchecked."""
 
     @property
     def findings(self) -> list[CheckedProgram]:

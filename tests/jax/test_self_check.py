@@ -403,3 +403,8 @@ def test_a_check_keeps_no_buffer_from_being_donated(by_default, size):
     finally:
         gc.enable()
     assert x.is_deleted()
+
+
+def test_lapack_is_named_as_unchecked():
+    result = safecast.verify(jax.jit(jnp.linalg.cholesky), np.eye(3, dtype=np.float32) * 4)
+    assert "LAPACK: unchecked: the plain run calls the same routines" in str(result)

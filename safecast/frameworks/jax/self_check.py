@@ -66,6 +66,8 @@ class CheckedExecutable:
             lowered.fingerprint(), lowered.name, lowered.line, len(lowered.ops)
         )
         self._executors = Executors(request, lowered, self_check.is_thorough)
+        if any(target.startswith("lapack_") for target, _ in lowered.custom_calls):
+            self_check.count_unchecked("LAPACK", "the plain run calls the same routines", "kernel")
         self._lookout = Lookout()
         self._epoch, self._slow_calls, self._renewals, self._checks = -1, 0, 0, 0
         self._is_on_fast_path = False
