@@ -126,6 +126,14 @@ CASES = {
     "huge factor from a table": (
         lambda x, i: (x * 3e38 * lax.dynamic_slice(jnp.tile(f32(3e38, 3e38), 2), [i], [2])).sum(),
         [f32(0, 0), 1], 0),
+    "tiny factors before a roll": (
+        lambda x: jnp.roll(x * np.full(5, 2.0**-70) * np.full(5, 2.0**-70), 3).sum(),
+        [np.full(5, 2.0**100, np.float32)], 5 * 2.0**-40),
+    "tiny factors around an idle product": (
+        lambda x: ((x * f32(2.0**-70))[:, None] @ jnp.ones((1, 1)) * f32(2.0**-70)).sum(),
+        [f32(2.0**100, 2.0**100)], 2.0**-39),
+    "huge divisor behind a convolution": (
+        lambda x: x / jnp.convolve(np.full(2, 2.0**127), jnp.ones(1)), [f32(2.0**127, 0)], [1, 0]),
     "count from -0": (lambda x: 1 / (x * f32(-0.0, 1, 2)), [f32(1, 1, 1)], [-np.inf, 1, 0.5]),
 }  # fmt: skip
 

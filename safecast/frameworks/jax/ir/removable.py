@@ -30,7 +30,8 @@ _UNDONE_BY = {
     "real": "complex",
 }
 _GROWING = ("broadcast_in_dim", "concatenate", "pad")
-_REARRANGING = frozenset((*MOVEMENT, "reduce", "reduce_window", "sort"))
+_PRODUCTS = ("convolution", "dot_general")
+_REARRANGING = frozenset((*MOVEMENT, *_PRODUCTS, "reduce", "reduce_window", "sort"))
 
 
 def remainder_of(graph: Graph, op: ir.Operation, name: str) -> list[Any]:
@@ -69,6 +70,9 @@ def rearranged_by(graph: Graph, op: ir.Operation, name: str) -> list[Any]:
     result, sources = graph.type_of(op.results[0]), list(op.operands)
     if name == "slice" and (inner := producer(sources[0])):  # it may take back what was added
         sources += inner.operands if graph.name(inner) in _GROWING else ()
+    elif name in _PRODUCTS:  # with a lone 1
+        ones = (x for x in sources if graph.type_of(x).size == 1 and graph.may_be(x, 1))
+        sources = [sources[sources[0] == one] for one in ones]
     elif name != "concatenate":
         del sources[2 if name == "dynamic_update_slice" else 1 :]
     types = map(graph.type_of, sources)
