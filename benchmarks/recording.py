@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from resource import RUSAGE_SELF, getrusage
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,8 @@ def train(framework: str, steps: int, is_compiled: bool, is_changed: bool) -> No
         start = time.perf_counter()
         loss = step(batch + (is_changed and number == CHANGED_STEP))
         times.append(time.perf_counter() - start)
-    print(json.dumps({"seconds": float(np.mean(times[WARM_STEPS:])), "loss": loss}))
+    seconds, peak = float(np.mean(times[WARM_STEPS:])), getrusage(RUSAGE_SELF).ru_maxrss
+    print(json.dumps({"seconds": seconds, "loss": loss, "megabytes": peak // 1024}))
 
 
 def run(python: str, *arguments: str) -> Any:
@@ -92,34 +94,27 @@ def main() -> None:
     options = parser.parse_args()
     if options.train:
         return train(options.framework, options.steps, options.compiled, options.changed)
-    program = [
-        "-m",
-        __spec__.name,
-        "-",
-        options.framework,
-        "--train",
-        *["--compiled"] * options.compiled,
-    ]
+    program = ["-m", __spec__.name, "-", options.framework, "--train"]
+    program += ["--compiled"] * options.compiled
     bare = run(sys.executable, *program, f"--steps={min(options.steps, 30)}")
     with tempfile.TemporaryDirectory() as scratch:
         a, b = (os.path.join(scratch, side) for side in "ab")
+        record = "-m", "safecast", "record", "--out"
         program.append(f"--steps={options.steps}")
-        recorded = run(sys.executable, "-m", "safecast", "record", "--out", a, *program)
-        run(
-            options.other,
-            "-m",
-            "safecast",
-            "record",
-            "--out",
-            b,
-            *program,
-            *["--changed"] * options.changed,
+        recorded = run(sys.executable, *record, a, *program)
+        print(
+            f"a step of {bare['seconds']:.2f} s: {recorded['seconds'] / bare['seconds']:.2f}x "
+            f"recorded, in {recorded['megabytes']} MB for {bare['megabytes']}",
+            flush=True,
         )
-        ratio = recorded["seconds"] / bare["seconds"]
-        print(f"a step of {bare['seconds']:.2f} s: {ratio:.2f}x recorded")
+        run(options.other, *record, b, *program, *["--changed"] * options.changed)
         start = time.monotonic()
-        subprocess.run([sys.executable, "-m", "safecast", "compare", a, b], check=False)
-        print(f"compared in {time.monotonic() - start:.0f} s")
+        child = subprocess.Popen([sys.executable, "-m", "safecast", "compare", a, b])
+        *_, usage = os.wait4(child.pid, 0)
+        print(
+            f"compared in {time.monotonic() - start:.0f} s, with "
+            f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU time and {usage.ru_maxrss // 1024} MB"
+        )
     return None
 
 
