@@ -3,12 +3,14 @@
     python -m benchmarks.recording OTHER_PYTHON FRAMEWORK [--steps 200] [--compiled] [--changed]
 
 It trains here unrecorded, then here and under the other Python recorded, and compares those two.
-With --changed, the other run has another batch at step 150. See tools/distilgpt2.py for its needs.
+With --changed, the other run has another batch at step 150. It needs psutil, and what
+tools/distilgpt2.py does.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
@@ -20,6 +22,7 @@ from resource import RUSAGE_SELF, getrusage
 from typing import Any
 
 import numpy as np
+import psutil
 
 CHANGED_STEP, WARM_STEPS, TOKENS = 150, 3, 32
 
@@ -84,6 +87,21 @@ def run(python: str, *arguments: str) -> Any:
     )
 
 
+def compare(a: str, b: str) -> None:
+    start, peak, seconds = time.monotonic(), 0, dict[int, float]()
+    command = psutil.Popen([sys.executable, "-m", "safecast", "compare", a, b])
+    while command.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            everyone = [command, *command.children(recursive=True)]
+            peak = max(peak, sum(each.memory_info().rss for each in everyone))
+            seconds.update((each.pid, sum(each.cpu_times()[:2])) for each in everyone)
+        time.sleep(0.1)
+    print(
+        f"compared in {time.monotonic() - start:.0f} s, with {sum(seconds.values()):.0f} s of CPU "
+        f"time and {peak >> 20} MB"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other")
@@ -108,13 +126,7 @@ def main() -> None:
             flush=True,
         )
         run(options.other, *record, b, *program, *["--changed"] * options.changed)
-        start = time.monotonic()
-        child = subprocess.Popen([sys.executable, "-m", "safecast", "compare", a, b])
-        *_, usage = os.wait4(child.pid, 0)
-        print(
-            f"compared in {time.monotonic() - start:.0f} s, with "
-            f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU time and {usage.ru_maxrss // 1024} MB"
-        )
+        compare(a, b)
     return None
 
 
