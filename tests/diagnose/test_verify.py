@@ -48,7 +48,7 @@ def test_a_finding_names_the_line_and_the_guard_removes_it(command, write, needs
     assert {"rule": NAN_TEST, "changed_result": True} in report["rules_fired"]
     (averted,) = report["averted"]
     assert (averted["rule"], averted["lines"]) == (NAN_TEST, [f"{script}:8"])
-    assert "1 of 1 elements differ" in averted["detail"]
+    assert "24 of 192 elements differ" in averted["detail"]
 
 
 def test_a_cure_that_changed_nothing_is_told_apart(command, write, needs_fault):
