@@ -278,3 +278,20 @@ def test_the_plot_of_a_long_run_keeps_its_size_and_its_peaks():
         drift.add(call, 1.0 if call == 77_777 else 1e-7)
     assert len(drift.points()) <= 1024
     assert [call for call, size in drift.points() if size == 1] == [77_777 // 128 * 128]
+
+
+def test_torch_steps_count_each_table_of_a_model_apart(python, write):
+    pytest.importorskip("torch", reason="torch is not installed")
+    write(
+        "tables.py",
+        """
+        import sys, numpy, torch
+        tables = torch.arange(36.0).view(9, 4), torch.ones(5, 4)
+        batches = [numpy.array([int(n == int(sys.argv[1]))]) for n in range(1, 5)]
+        for ids in batches:
+            sum(torch.embedding(table, torch.from_numpy(ids)) for table in tables)
+        """,
+    )
+    for side, step in (("a", 0), ("b", 3)):
+        python("-m", "safecast", "record", "--out", side, "tables.py", step)
+    assert "embedding, step 3 " in python("-m", "safecast", "compare", "a", "b").stdout

@@ -21,11 +21,18 @@ COARSE_PRODUCTS = 0.05
 _MOST_UNPAIRED_JUDGED = 32
 
 
+def _step_key(call: Call) -> tuple[Any, ...]:
+    """With the operands' types, since the layers of one step share the user's line."""
+    return key_of(call), *(x.type for x in call.inputs)
+
+
 class Blame:
     def __init__(self, journals: tuple[Journal, Journal], judging: Judging) -> None:
         self._journals, self._judging = journals, judging
-        self.steps = Counter[Any]()
-        """How often each call has been made, by its key."""
+        self._steps = Counter[Any]()
+
+    def count(self, call: Call) -> None:
+        self._steps[_step_key(call)] += 1
 
     @property
     def is_same_setup(self) -> bool:
@@ -40,7 +47,7 @@ class Blame:
         call = next(filter(None, calls))
         numbers = tuple(each and each.number for each in calls)
         name, thread = call.program.name, self._journals[0].path.parent.name
-        step = max(self.steps[key_of(call)], 1)
+        step = max(self._steps[_step_key(call)], 1)
         return Difference((numbers[0], numbers[1]), call.line.place, name, name, step, thread, size)
 
     def wrong(

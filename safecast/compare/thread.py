@@ -89,7 +89,7 @@ class ThreadComparison:
 
     def _take_pair(self, pair: Pair) -> None:
         self._counts["compared"] += 1
-        self._blame.steps[key_of(pair[0])] += 1
+        self._blame.count(pair[0])
         self._forget_draws(pair[0].replaced)
         drift = 0.0
         if [x.digest for x in pair[0].outputs] != [x.digest for x in pair[1].outputs]:
