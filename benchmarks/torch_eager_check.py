@@ -9,20 +9,17 @@ time, so it gets half of the default budget. Ratios are of total times, which ho
 from __future__ import annotations
 
 import argparse
-import ctypes
 import hashlib
 import multiprocessing
 import os
 import time
-import warnings
 from typing import Any
 
 import torch
-import transformers
 
 import safecast
 from benchmarks.torch_architectures import ARCHITECTURES
-from benchmarks.torch_models import M_MMAP_MAX, M_TRIM_THRESHOLD
+from benchmarks.torch_models import prepare_for_timing
 from safecast.guard.settings import Settings
 
 STEPS_A_TURN = 3
@@ -76,11 +73,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(ARCHITECTURES))
     parser.add_argument("--seconds", type=float, default=60, help="of each side")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(1)
+    prepare_for_timing()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     for name in options.names:
         for is_training in (True, False):

@@ -132,17 +132,21 @@ def ratios(times: dict[str, list[float]]) -> list[float]:
     return [statistics.median(a / b for a, b in each) for each in pairs]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=list(ARCHITECTURES))
-    parser.add_argument("--rounds", type=int, default=1, help="of compiles")
-    options = parser.parse_args()
+def prepare_for_timing() -> None:
     warnings.simplefilter("ignore")
     # Whether glibc hands freed tensors back differs by process, and moves a step by up to 20%.
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(ARCHITECTURES))
+    parser.add_argument("--rounds", type=int, default=1, help="of compiles")
+    options = parser.parse_args()
+    prepare_for_timing()
     torch.compile(lambda x: x.softmax(0) + 1)(torch.ones(9))  # children inherit the start-up work
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     print(f"torch {torch.__version__}: guarded (control) over unguarded")
