@@ -50,6 +50,7 @@ def install(
     rules: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
     verify: bool | None = None,
     check_budget: float | None = None,
+    cuda: bool | None = None,
     on_event: Callable[[Event], object] | None = None,
 ) -> None:
     """Guards this process and the Python processes that it starts.
@@ -68,6 +69,7 @@ def install(
             against an independent run, and healed if wrong. True checks more, whatever that costs.
             False stops the checks, and keeps what was healed.
         check_budget: the share of the process's time for the later checks; 0.02 by default.
+        cuda: also guard and check programs on NVIDIA GPUs. That has never run on a real one.
         on_event: gets each `Event` of this process, in the thread where it happens.
 
     Raises:
@@ -78,7 +80,7 @@ def install(
     if not (on_event is None or callable(on_event)):
         raise SafecastError(f"on_event must be a function, got {type(on_event).__name__}")
     switches: dict[str, Any] = {"disable": disable, "force": force, "exact": exact, "mode": mode}
-    switches |= {"rules": rules, "verify": verify, "check_budget": check_budget}
+    switches |= {"rules": rules, "verify": verify, "check_budget": check_budget, "cuda": cuda}
     _state.install(**switches, on_event=on_event, is_programs_own=True)
 
 

@@ -18,7 +18,7 @@ from safecast._events import Listeners, emit, listen, warn_at
 from safecast._status import RuleStatus, Statuses, label
 from safecast.adapter import adapters
 from safecast.guard import children
-from safecast.guard.activation import current_evidence, decide, load_table
+from safecast.guard.activation import APPLIED, current_evidence, decide, load_table
 from safecast.guard.active_rules import ActiveRules
 from safecast.guard.settings import Settings
 from safecast.guard.user_line import calling_line
@@ -203,11 +203,12 @@ def status() -> Statuses:
     installed = _installed
     settings = installed.settings if installed else Settings.from_environment(os.environ)
     table = installed.table if installed and installed.table else load_table(settings)
-    evidence = current_evidence(table)
+    evidence = [current_evidence(table, device) for device in settings.devices]
     statuses = Statuses()
     statuses.self_check = installed.checks if installed else None
     for rule in table.rules.values():
-        state, reason, _ = decide(rule, evidence.get(rule.framework), settings)
+        decisions = [decide(rule, each.get(rule.framework), settings) for each in evidence]
+        state, reason, _ = min(decisions, key=lambda decision: decision.state not in APPLIED)
         failure = installed.failures.get(rule.framework) if installed else "install() has not run"
         if state == "active" and failure:
             state, reason = "unguarded", failure

@@ -45,7 +45,11 @@ class Guard(Protocol):
     def cures(self) -> bool:
         """False in the mode "warn", where `fire` never asks for a cure."""
 
-    def facts(self) -> Facts:
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """Those to guard."""
+
+    def facts(self, device: str = "cpu") -> Facts:
         """The framework's facts as of now. Not cached."""
 
     def active_rules(self, facts: Facts) -> tuple[Rule, ...]:
@@ -54,7 +58,7 @@ class Guard(Protocol):
     def matcher(self, rules: Iterable[Rule]) -> Matcher:
         """For some or all of the active rules. `safecast rules explain` gives its own."""
 
-    def fire(self, rule: Rule, *sites: Where | None) -> bool:
+    def fire(self, rule: Rule, *sites: Where | None, device: str = "cpu") -> bool:
         """Reports a rule's matches in one program; True if the adapter is to cure them.
 
         Raises KnownFaultError in the mode "raise".
@@ -86,6 +90,8 @@ class Adapter(ABC):
     version_module: str
     """The module with that package's `__version__`."""
     vocabulary: Vocabulary
+    devices: tuple[str, ...] = ("cpu",)
+    """Those that it can guard."""
     out_of_reach: str = "programs on other devices than the CPU"
     """For `doctor`."""
     preload: str = ""
@@ -94,6 +100,10 @@ class Adapter(ABC):
     def describe(self, host: Host, version: str) -> Facts:
         """Must not import the framework: it also describes releases that are not installed."""
         return Facts(version, host.arch, host.os, host.features, host.virtual)
+
+    def gpu_flags(self) -> str:
+        """What `Facts.flags` holds on a GPU."""
+        return ""
 
     @abstractmethod
     def attach(self, guard: Guard) -> Detach:

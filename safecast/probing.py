@@ -13,6 +13,7 @@ from safecast._errors import KnownFaultError, SafecastError, first_line
 from safecast.adapter import adapters
 from safecast.guard.activation import current_facts, load_table
 from safecast.guard.settings import Settings
+from safecast.host import target_device
 from safecast.sandbox import CallFailed, Raised, Sandbox
 from safecast.table import Facts, Range, Rule, parse_version
 from safecast.table.measurements import Measurement
@@ -84,6 +85,8 @@ class Prober(contextlib.ExitStack):
         """
         exercised: set[int] = set()
         for number, probe in enumerate(rule.probes, start=1):
+            if probe.get("device", target_device()) != target_device():
+                raise NotImplementedError(f"a probe needs the device {probe['device']}")
             try:
                 self.facts(rule.framework)
                 sandbox = self._sandbox(rule.framework)
@@ -110,6 +113,8 @@ class Prober(contextlib.ExitStack):
         return self._sandboxes[name, guarded]
 
     def _run(self, rule: Rule, probe: Mapping[str, Any], settings: Settings | None) -> Run:
+        if probe.get("device", target_device()) != target_device():
+            return Run("inexpressible", f"it needs --device {probe['device']}")
         sandbox = self._sandbox(rule.framework, guarded=settings is not None)
         try:
             facts = sandbox.call(_start, rule.framework, timeout=_START_TIMEOUT)

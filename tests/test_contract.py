@@ -19,7 +19,7 @@ def framework(request):
     if request.param == "toyc":
         variables = {**request.getfixturevalue("toy"), "SAFECAST_RULES": str(TOY_RULE)}
         return ["neg-after-abs"], Interpreter([sys.executable], variables)
-    ids = [rule.id for rule in matrix.TABLE.of(request.param)]
+    ids = [rule.id for rule in matrix.rules_for(request.param)]
     if request.param == "tvm":
         return ids, request.getfixturevalue("lab")("native", "apache-tvm==0.27.0.post1", "pytest")
     if not adapters()[request.param].installed_version():
@@ -45,7 +45,7 @@ def test_the_bounds_agree_with_the_record(name):
 @pytest.mark.parametrize("name", adapters())
 def test_each_rule_was_probed_on_each_release_that_counts_as_measured(name):
     record = Record.read(name)
-    for rule in matrix.TABLE.of(name):
+    for rule in matrix.rules_for(name):
         rows = [cpu.rules[rule.id] for cpu in record.cpus.values() if rule.id in cpu.rules]
         marks = ["".join(column).strip() for column in zip(*rows, strict=True)]
         assert len(marks) == len(record.releases) and all(marks), rule.id

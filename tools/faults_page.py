@@ -38,7 +38,9 @@ def _place(condition: Condition) -> str:
     words = (
         word for part in (condition.os, condition.arch, condition.features) for word in sorted(part)
     )
-    return " ".join([f"`{condition.versions.text}`", *words])
+    gpu = [f"{key} `{versions.text}`" for key, versions in condition.gpu.items()]
+    device = [] if condition.device == "cpu" else [f"on {condition.device}"]
+    return " ".join([f"`{condition.versions.text}`", *words, *device, *gpu])
 
 
 if __name__ == "__main__":

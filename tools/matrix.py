@@ -18,13 +18,14 @@ import json
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from safecast.adapter import adapters
 from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
 from safecast.host import Host
-from safecast.table import parse_version, why_unaffected
+from safecast.table import Rule, parse_version, why_unaffected
 from safecast.table.measurements import NOT_RUN, CpuRecord, Measurement, Record
 from tools import lab
 
@@ -36,6 +37,10 @@ _PROBLEMS = {
     (Measurement.CURED, False): "is present, but the rule is inactive",
     (Measurement.ABSENT, True): "is absent, but the rule is active",
 }
+
+
+def rules_for(framework: str, device: str = "cpu") -> list[Rule]:
+    return [rule for rule in TABLE.of(framework) if rule.can_be_probed_on(device)]
 
 
 def measure(python: lab.Interpreter, title: str, ids: list[str]) -> dict[str, Any]:
@@ -60,6 +65,10 @@ def merge(record: Record, cpu: str, release: str, cell: dict[str, Any]) -> None:
             marks = dict(zip(before, each.rules.get(name, ""), strict=False))
             marks.update({release: news[name]} if name in news else {})
             each.rules[name] = "".join(marks.get(r, NOT_RUN) for r in record.releases)
+
+
+def write(record: Record, path: Path) -> None:
+    path.write_text(json.dumps(dataclasses.asdict(record), indent=1) + "\n")
 
 
 class Mismatch(NamedTuple):
@@ -110,7 +119,7 @@ def main() -> int:
     parser.add_argument("--recorded", action="store_true", help="judge the recorded results only")
     args = parser.parse_args()
     framework = args.framework
-    ids = args.rule or [rule.id for rule in TABLE.of(framework)]
+    ids = args.rule or [rule.id for rule in rules_for(framework)]
     variables = {"PYTHONPATH": str(lab.CHECKOUT)}
     pythons = [lab.Interpreter([path], variables) for path in args.python or ()]
     given = {("native", release_in(python, framework)): python for python in pythons}
@@ -126,8 +135,7 @@ def main() -> int:
         for future in as_completed(futures):
             record = Record.read(framework)  # another run may be adding to it
             merge(record, *futures[future], future.result())
-            text = json.dumps(dataclasses.asdict(record), indent=1)
-            Record.path(framework).write_text(text + "\n")
+            write(record, Record.path(framework))
     problems = disagreements(framework, Record.read(framework))
     print("\n".join(problems) or "The bounds agree with every recorded result.")
     return int(bool(problems))

@@ -25,7 +25,7 @@ from safecast import _state
 from safecast._errors import Inconclusive
 from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
-from safecast.hunt.generator import SOURCES, hunting_adapters
+from safecast.hunt.generator import SOURCES, has_portable_probes, hunting_adapters
 from safecast.hunt.model import HuntPlan
 from safecast.sandbox import CallFailed
 from safecast.sandbox.session import Session
@@ -103,7 +103,8 @@ def main() -> int:
     options = parser.parse_args()
     adapter, counts = hunting_adapters()[options.framework], Counter[str]()
     plan = HuntPlan(options.framework, options.seed, tuple(sorted(SOURCES)), (1, 1), RULES_ALONE)
-    rules, end = load_table(RULES_ALONE).of(options.framework), options.start + options.count
+    rules = list(filter(has_portable_probes, load_table(RULES_ALONE).of(options.framework)))
+    end = options.start + options.count
     for first in range(options.start, end, PROGRAMS_A_PROCESS):
         with (
             Session(1e9, SECONDS) as one,

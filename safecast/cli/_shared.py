@@ -12,10 +12,13 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
+from safecast import host
 from safecast._errors import SafecastError, printable, unknown
+from safecast.adapter import adapters
 from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
 from safecast.table import Rule, Table
+from safecast.table.vocabulary import DEVICES
 
 REPORT_FORMAT = 1
 _EVIDENCE_LABELS = {"reported": "reported only, not measured"}
@@ -76,6 +79,26 @@ def add_ignore_table(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="leave out the shipped rules; keep those of SAFECAST_RULES",
     )
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", type=str.lower, choices=DEVICES, default="cpu", help="default: cpu"
+    )
+
+
+def use_device(device: str, frameworks: Iterable[str] = ()) -> None:
+    """For this process and its sandboxes."""
+    if device == "cpu":
+        return
+    from safecast.host import nvidia
+
+    for name in frameworks:
+        if device not in adapters()[name].devices:
+            raise SafecastError(f"--device {device}: safecast guards {name} only on the CPU")
+    if not nvidia.gpus():
+        raise SafecastError(f"--device {device}: nvidia-smi lists no GPU on this host")
+    os.environ[host.TARGET_VARIABLE] = device
 
 
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import functools
 import re
+from dataclasses import replace
 
 from safecast import host
 from safecast._errors import SafecastError, unknown
 from safecast.adapter import adapters
 from safecast.cli import _shared
+from safecast.guard.activation import facts_on
 from safecast.host.named import host_named
-from safecast.table import why_unaffected
+from safecast.table import Facts, why_unaffected
 from safecast.table.advice import nearest_without
 from safecast.table.gaps import gaps_of
 from safecast.table.measurements import is_measured
@@ -20,6 +22,7 @@ from safecast.table.measurements import is_measured
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("release", help="such as jaxlib==0.5.0 or torch==2.7.1")
     parser.add_argument("--cpu", help="an archspec name such as neoverse-v2 (default: this host)")
+    _shared.add_device(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -27,7 +30,18 @@ def run(args: argparse.Namespace) -> int:
     framework, version = _parse_release(args.release)
     _, table = _shared.settings_and_table()
     machine = host_named(args.cpu) if args.cpu else host.detect()
-    facts_of = functools.cache(functools.partial(adapters()[framework].describe, machine))
+    adapter, device = adapters()[framework], args.device
+    if device not in adapter.devices:
+        raise SafecastError(f"--device {device}: safecast guards {framework} only on the CPU")
+
+    @functools.cache
+    def facts_of(release: str) -> Facts:
+        facts = facts_on(device, adapter, machine, release)
+        # Another release brings its own libraries.
+        cards = {key: x for key, x in facts.gpu.items() if key in ("capability", "driver")}
+        return replace(facts, gpu=cards)
+
+    gaps = gaps_of(framework, version) if device == "cpu" else []
     faults = [rule for rule in table.of(framework) if not why_unaffected(rule, facts_of(version))]
     nearest = {r: nearest_without([r], version, facts_of) for r in faults}
     # Some faults are in every release; asking to be rid of those too would leave no answer.
@@ -35,10 +49,11 @@ def run(args: argparse.Namespace) -> int:
     upgrade = nearest_without(avoidable, version, facts_of)[1]
     older, newer = nearest_without(faults, version, facts_of)
     report = {
-        "package": adapters()[framework].distribution,
+        "package": adapter.distribution,
         "version": version,
         "cpu": machine.cpu_id,
-        "measured": is_measured(framework, version),
+        "device": device,
+        "measured": is_measured(framework, version, device),
         "faults": [
             {
                 "id": rule.id,
@@ -50,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
             }
             for rule in faults
         ],
-        "without_a_rule": gaps_of(framework, version),
+        "without_a_rule": gaps,
         "older_without_all": older,
         "newer_without_all": newer,
         "newer_without_the_fixed": upgrade,
@@ -58,8 +73,11 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         _shared.print_json(report)
         return 0
-    print(f"{report['package']} {version} on {machine.cpu_id}: {len(faults)} known faults")
-    if not report["measured"]:
+    place = machine.cpu_id if device == "cpu" else device
+    print(f"{report['package']} {version} on {place}: {len(faults)} known faults")
+    if device != "cpu" and not report["measured"]:
+        print(f"It is UNMEASURED on {device}, where it may share the CPU's faults too.")
+    elif not report["measured"]:
         print("This release is UNMEASURED: the list follows the nearest measured ones.")
     rows = [
         (
@@ -77,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Nearest without the {len(avoidable)} that are fixed: {upgrade}")
     elif faults:
         print("No measured release is without them.")
-    _shared.print_gaps(gaps_of(framework, version))
+    _shared.print_gaps(gaps)
     return 0
 
 

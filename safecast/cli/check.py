@@ -23,12 +23,14 @@ _VERDICTS = ("unaffected", "mitigated", "vulnerable")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", nargs="*", metavar="ID", help="the rules to check (default: all)")
+    _shared.add_device(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-
+    _shared.use_device(args.device)
     settings, table = _shared.settings_and_table()
-    chosen = _shared.rules_named(args.ids or table.rules, table)
+    usual = [name for name, rule in table.rules.items() if rule.can_be_probed_on(args.device)]
+    chosen = _shared.rules_named(args.ids or usual, table)
     installed = {name: current_facts(framework) for name, framework in adapters().items()}
     rules = [(rule, facts) for rule in chosen if (facts := installed[rule.framework])]
     if not rules:
@@ -43,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     vulnerable = [entry for entry in entries if entry["verdict"] == "vulnerable"]
     tolerated = [entry for entry in vulnerable if entry["tier"] == "exact" and not settings.exact]
     if args.json:
-        _shared.print_json({"rules": entries})
+        _shared.print_json({"device": args.device, "rules": entries})
     else:
         _print(entries, tolerated)
     has_failed = any(entry["unguarded"]["kind"] == "failed" for entry in entries)

@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     frameworks = [name for name, each in adapters().items() if isinstance(each, Sweeps)]
     add("--framework", choices=frameworks, default="jax", help="default: jax")
+    _shared.add_device(parser)
     add("--level", choices=LEVELS, default="quick", help="default: quick")
     add("--op", action="append", default=[], help="only these ops, as in convert,add,chain")
     add("--dtype", action="append", default=[], help="only these operand dtypes or cast targets")
@@ -37,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-
+    _shared.use_device(args.device, [args.framework])
     jobs = _shared.cores() if args.jobs is None else args.jobs
     if jobs < 1 or args.seed < 0:
         raise SafecastError("--jobs must be at least 1, and --seed at least 0")

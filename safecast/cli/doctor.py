@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
-import glob
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +16,7 @@ from safecast.cli import _shared
 from safecast.guard import site_packages
 from safecast.guard.activation import APPLIED, current_evidence, decide, state_by_evidence
 from safecast.guard.settings import Settings
+from safecast.host import nvidia
 from safecast.host.named import cpu_name
 from safecast.table import Table, why_unaffected
 from safecast.table.advice import nearest_without
@@ -52,14 +53,15 @@ def run(args: argparse.Namespace) -> int:
 def examine(settings: Settings, table: Table) -> dict[str, Any]:
 
     machine = host.detect()
-    evidence = current_evidence(table)
+    evidence, gpus = current_evidence(table), nvidia.gpus()
+    on_gpu = current_evidence(table, "cuda") if gpus else {}
     facts_of = {
         name: functools.cache(functools.partial(adapters()[name].describe, machine))
         for name in evidence
     }
     rules = []
     for rule in table.rules.values():
-        own = evidence.get(rule.framework)
+        own, gpu = evidence.get(rule.framework), on_gpu.get(rule.framework)
         state, reason, basis = decide(rule, own, settings)
         is_present = own is not None and state_by_evidence(rule, own).state in APPLIED
         upgrade = None
@@ -77,6 +79,7 @@ def examine(settings: Settings, table: Table) -> dict[str, Any]:
             "symptom": rule.symptom,
             "note": rule.note,
             "needless_from": upgrade,
+            "on_cuda": decide(rule, gpu, settings).state if gpu else None,
         })  # fmt: skip
     frameworks = {
         name: {
@@ -94,7 +97,12 @@ def examine(settings: Settings, table: Table) -> dict[str, Any]:
     }
     return {
         "host": {**asdict(machine), "features": sorted(machine.features), "cpu": cpu_name()},
-        "devices": {"cpu": 1, "nvidia": len(glob.glob("/dev/nvidia[0-9]*"))},
+        "devices": {"cpu": 1, "nvidia": len(gpus)},
+        "cuda": {
+            "guarded": settings.cuda,
+            "gpus": list(map(asdict, gpus)),
+            "versions": nvidia.installed_versions() if gpus else {},
+        },
         "table": table.version,
         "disabled": settings.disable_all,
         "mode": settings.mode,
@@ -105,17 +113,28 @@ def examine(settings: Settings, table: Table) -> dict[str, Any]:
 
 
 def _about_host(report: dict[str, Any]) -> list[tuple[str, str]]:
-    machine, gpus = report["host"], report["devices"]["nvidia"]
+    machine = report["host"]
     traits = [machine["os"], machine["arch"], f"{machine['cpu']} ({machine['cpu_id']})"]
     kinds = {"virtual": "virtual machine", "translated": "under Rosetta"}
     traits += [words for key, words in kinds.items() if machine[key]]
     features = " ".join(name for name in _NOTABLE_FEATURES if name in machine["features"])
-    others = f"; {_shared.count(gpus, 'NVIDIA GPU')}, not guarded" if gpus else ""
     return [
         ("host", ", ".join(traits)),
-        ("devices", f"the CPU{features and f' ({features})'}{others}"),
+        ("devices", f"the CPU{features and f' ({features})'}"),
+        *(("", words) for words in _about_gpus(report)),
         ("table", f"{report['table']}, {len(report['rules'])} rules, mode {report['mode']}"),
     ]
+
+
+def _about_gpus(report: dict[str, Any]) -> Iterator[str]:
+    cuda = report["cuda"]
+    if not cuda["gpus"]:
+        return
+    cards = Counter(gpu["name"] for gpu in cuda["gpus"])
+    rules = _shared.count(sum(rule["on_cuda"] == "active" for rule in report["rules"]), "rule")
+    state = f"guarded, with {rules}" if cuda["guarded"] else "NOT guarded without SAFECAST_CUDA=1"
+    yield f"{', '.join(f'{count} x {name}' for name, count in cards.items())}: {state}"
+    yield ", ".join(f"{key} {'/'.join(found)}" for key, found in cuda["versions"].items())
 
 
 def _brief(report: dict[str, Any]) -> Iterator[str]:

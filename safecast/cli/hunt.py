@@ -21,13 +21,14 @@ from safecast.cli._shared import count
 from safecast.guard.activation import APPLIED, current_evidence, decide, load_table
 from safecast.guard.settings import Settings
 from safecast.hunt import page
-from safecast.hunt.generator import SOURCES, hunting_adapters
+from safecast.hunt.generator import SOURCES, has_portable_probes, hunting_adapters
 from safecast.hunt.model import FINDINGS, CaseResult, FailureGroup, HuntPlan
 from safecast.hunt.search import Hunt, Limits
 from safecast.hunt.summary import summarize
 
 _DEFAULT_BUDGET = 600.0
 _LEAST_GIGABYTES = 2
+_USUAL_GIGABYTES = {"cpu": 3.0, "cuda": 12.0}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,20 +50,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--memory",
         type=positive(float),
-        default=3.0,
         metavar="GB",
-        help="the cap of each process (default: 3)",
+        help="the cap of each process (default: 3, and 12 for cuda)",
     )
+    _shared.add_device(parser)
     _shared.add_ignore_table(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-
-    plan = _plan(args)
-    if not _LEAST_GIGABYTES <= args.memory < 2**20:
+    plan, gigabytes = _plan(args), args.memory or _USUAL_GIGABYTES[args.device]
+    if not _LEAST_GIGABYTES <= gigabytes < 2**20:
         raise SafecastError(f"--memory is in GB, and a compiler needs {_LEAST_GIGABYTES} or more")
     seconds = args.budget or (math.inf if args.programs else _DEFAULT_BUDGET)
-    limits = Limits(seconds, args.programs, args.jobs or _shared.cores(), int(args.memory * 2**30))
+    limits = Limits(seconds, args.programs, args.jobs or _shared.cores(), int(gigabytes * 2**30))
     hunt, is_interrupted = Hunt(plan, args.out, _header(plan)), False
     try:
         with _shared.signals_as_interrupts(), Progress("programs") as bar:
@@ -92,6 +92,7 @@ def _plan(args: argparse.Namespace) -> HuntPlan:
 
     if args.framework not in (hunted := hunting_adapters()):
         raise SafecastError(f"--framework: {unknown('framework', args.framework, hunted)}")
+    _shared.use_device(args.device, [args.framework])
     shard = re.fullmatch(r"(\d{1,9})/(\d{1,9})", args.shard)
     if not (shard and 1 <= int(shard[1]) <= int(shard[2])):
         raise SafecastError(f"--shard takes I/N with I from 1 to N, as in 2/4, not {args.shard!r}")
@@ -100,6 +101,7 @@ def _plan(args: argparse.Namespace) -> HuntPlan:
         raise SafecastError("a hunt tests the guard: unset SAFECAST_DISABLE, or use --ignore-table")
     settings = settings.with_arguments(ignore_table=args.ignore_table, mode="fix", verify=False)
     rules = load_table(replace(settings, ignore_table=False)).of(args.framework)
+    rules = [rule for rule in rules if has_portable_probes(rule)]
     mutated = _shared.names("rule", args.rule, [rule.id for rule in rules])
     usual = ["probes"] if mutated else [name for name in SOURCES if rules or name != "probes"]
     sources = _shared.names("source", args.source, SOURCES) or tuple(sorted(usual))
@@ -121,7 +123,7 @@ def _header(plan: HuntPlan) -> dict[str, Any]:
     return {
         "framework": plan.framework,
         "release": evidence.facts.version,
-        "cpu": host.detect().cpu_id,
+        "cpu": host.detect().cpu_id + host.about_target(),
         "seed": plan.seed,
         "sources": plan.sources,
         "mutated": plan.mutated,

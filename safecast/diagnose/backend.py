@@ -19,6 +19,7 @@ from safecast.diagnose.recorder import Recorder
 from safecast.diagnose.recording import RecordedProgram
 from safecast.diagnose.shrink import Pass
 from safecast.guard.settings import Settings
+from safecast.host import target_device
 from safecast.judge import Assessment, Case, Opinion, P, Verdict
 from safecast.sandbox.session import Session
 from safecast.table import Rule
@@ -113,8 +114,12 @@ class Backend(ABC, Generic[P]):
 
     framework: ClassVar[str]
     compiler: ClassVar[str]
-    """Its name, for reports."""
+    """Its name, for reports. "{device}" stands for CPU or CUDA."""
     tracker: ClassVar[Tracker] = Tracker()
+
+    @property
+    def device(self) -> str:
+        return str(self.setup.get("device") or target_device())
 
     @staticmethod
     @abstractmethod

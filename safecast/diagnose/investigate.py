@@ -77,7 +77,7 @@ def describe(finding: Finding) -> None:
 def look_up(finding: Finding, settings: Settings) -> bool:
     """Finds the rule of the table that cures the fault. It may be off, or out of its bounds."""
     backend, table = finding.backend, load_table(settings)
-    evidence = current_evidence(table).get(backend.framework)
+    evidence = current_evidence(table, backend.device).get(backend.framework)
     for case in (finding.case, finding.original):
         matched = backend.matching(case, table.of(backend.framework))
         decisions = {name: decide(table.rules[name], evidence, settings) for name in matched}

@@ -16,6 +16,7 @@ from typing import Any
 from safecast._state import firings, is_programs_own
 from safecast.diagnose.recording import CALLS_VARIABLE, COMPILING, RecordedProgram, Recording
 from safecast.guard.children import RECORDING_VARIABLE
+from safecast.guard.settings import Settings
 from safecast.guard.user_line import calling_line
 
 SAMPLED_CALLS = frozenset({1, 8, 64, 512})
@@ -47,6 +48,7 @@ class Recorder:
         atexit.register(lambda: self.note_firings(ProgramHandle(), COMPILING, Counter()))
         self._sampled = SAMPLED_CALLS | set(map(int, os.environ.get(CALLS_VARIABLE, "").split()))
         self._written = 0
+        self.devices = Settings.from_environment(os.environ).devices
 
     def program(self, name: str, content: bytes, setup: Mapping[str, Any]) -> ProgramHandle:
         """Call it before the compile, and compile within `busy(handle, COMPILING)`."""
@@ -107,7 +109,7 @@ class Recorder:
         with contextlib.suppress(OSError):
             self._recording.write(handle.key, call, "skipped", [reason])
 
-    def skip_program(self, name: str, reason: str) -> None:
+    def skip_program(self, name: str, reason: str, device: str = "cpu") -> None:
         """For one that cannot be recorded at all. It is noted once, however often it is called."""
         if (name, reason) not in self._skipped:
             self._skipped.add((name, reason))

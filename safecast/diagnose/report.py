@@ -15,9 +15,10 @@ from typing import Any
 from safecast import host
 from safecast._errors import SafecastError
 from safecast.adapter import adapters
-from safecast.diagnose.backend import Description
+from safecast.diagnose.backend import Backend, Description
 from safecast.diagnose.finding import Finding
 from safecast.guard.activation import current_facts
+from safecast.host import nvidia
 from safecast.table import parse_version
 from safecast.table.write import as_toml
 
@@ -77,7 +78,7 @@ def rule_files(findings: Sequence[Finding]) -> dict[str, str]:
                 "symptom": symptom(finding),
                 "evidence": _evidence(),
                 "note": " ".join(["Written by safecast diagnose.", *notes]),
-                "when": _condition(finding.backend.framework),
+                "when": _condition(finding.backend),
                 "match": draft.match[0] if len(draft.match) == 1 else draft.match,
                 "remedy": draft.remedy["name"] if len(draft.remedy) == 1 else draft.remedy,
                 "probe": [draft.probe],
@@ -103,17 +104,20 @@ def symptom(finding: Finding) -> str:
     return f"{chain}{' on ' * bool(dtypes)}{', '.join(dtypes)} {VERBS[finding.failure.kind]}."
 
 
-def _condition(framework: str) -> dict[str, Any]:
-    facts = current_facts(adapters()[framework])
+def _condition(backend: Backend[Any]) -> dict[str, Any]:
+    facts = current_facts(adapters()[backend.framework], backend.device)
     assert facts is not None
     numbers = [*parse_version(facts.version), 0, 0, 0][: max(3, len(parse_version(facts.version)))]
-    relevant = _TARGET_FEATURES.get(facts.arch, ())
+    is_cpu, capabilities = facts.device == "cpu", facts.gpu.get("capability", ())
+    relevant = _TARGET_FEATURES.get(facts.arch, ()) if is_cpu else ()
     keys = {
         "versions": f"=={'.'.join(map(str, numbers))}",
         "arch": facts.arch,
         "os": facts.os,
         "features": [name for name in relevant if name in facts.features],
         "lacks": [name for name in relevant if name not in facts.features],
+        "device": "" if is_cpu else facts.device,
+        "capability": f"=={capabilities[0]}" if len(capabilities) == 1 else "",
     }
     return {key: value for key, value in keys.items() if value}
 
@@ -161,7 +165,8 @@ def explanation(finding: Finding) -> list[str]:
 def _report(finding: Finding, description: Description, with_values: bool) -> str:
     """In the upstream tracker's template. Without values, it holds the ops and their types only."""
     backend, failure = finding.backend, finding.failure
-    sections = [f"# {backend.compiler}: {symptom(finding).removesuffix('.')}"]
+    compiler = backend.compiler.format(device=backend.device.upper())
+    sections = [f"# {compiler}: {symptom(finding).removesuffix('.')}"]
     sections += [f"<!-- For {backend.tracker.url} -->"] * bool(backend.tracker.url)
     sections.append(f"### {backend.tracker.problem}")
     if with_values:
@@ -179,19 +184,25 @@ def _report(finding: Finding, description: Description, with_values: bool) -> st
     if with_values:
         listing = _code(description.listing)
         sections.append(f"<details><summary>The program</summary>\n\n{listing}\n\n</details>")
-    target = _condition(backend.framework)
+    target = _condition(backend)
     environment = {
         **description.environment,
         "python": platform.python_version(),
         "system": f"{target['os']} on {target['arch']} ({_evidence()})",
         "CPU": host.detect().cpu_id,
         "features": " ".join(target.get("features", [])),
+        **(_about_gpus() if backend.device == "cuda" else {}),
     }
     sections += [
         f"### {backend.tracker.environment}",
         _code("\n".join(f"{name}: {value}" for name, value in environment.items() if value)),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _about_gpus() -> dict[str, str]:
+    versions = {key: ", ".join(found) for key, found in nvidia.installed_versions().items()}
+    return {"GPU": ", ".join(gpu.name for gpu in nvidia.gpus()), **versions}
 
 
 def _code(text: str) -> str:

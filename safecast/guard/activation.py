@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from safecast import host, table
@@ -40,8 +40,9 @@ class Evidence:
 
     def is_complete(self, framework: str, rules: list[Rule]) -> bool:
         """False if some rule's state rests on nothing but trust in its bounds."""
-        return is_measured(framework, self.facts.version) or all(
-            rule.id in self.checked for rule in rules
+        facts = self.facts
+        return is_measured(framework, facts.version, facts.device) or all(
+            rule.id in self.checked for rule in rules if rule.can_be_probed_on(facts.device)
         )
 
 
@@ -59,14 +60,27 @@ def cache_of(framework: str, facts: Facts) -> Cache:
     return Cache(framework, facts, host.detect().cpu_id)
 
 
-def current_facts(framework: Adapter) -> Facts | None:
-    version = framework.installed_version()
-    return None if version is None else framework.describe(host.detect(), version)
+def facts_on(device: str, framework: Adapter, machine: host.Host, version: str) -> Facts:
+    facts = framework.describe(machine, version)
+    if device == "cpu":
+        return facts
+    from safecast.host import nvidia
+
+    on_gpu = replace(facts, features=frozenset(), details={}, flags=framework.gpu_flags())
+    return replace(on_gpu, device=device, gpu=nvidia.installed_versions())
 
 
-def current_evidence(loaded: Table) -> dict[str, Evidence]:
+def current_facts(framework: Adapter, device: str | None = None) -> Facts | None:
+    """On the target device, unless one is named."""
+    device = device or host.target_device()
+    if device not in framework.devices or (version := framework.installed_version()) is None:
+        return None
+    return facts_on(device, framework, host.detect(), version)
+
+
+def current_evidence(loaded: Table, device: str | None = None) -> dict[str, Evidence]:
     """For each framework that is installed."""
-    facts = {name: current_facts(framework) for name, framework in adapters().items()}
+    facts = {name: current_facts(framework, device) for name, framework in adapters().items()}
     return {name: Evidence.gather(name, own, loaded) for name, own in facts.items() if own}
 
 
@@ -95,14 +109,15 @@ def state_by_evidence(rule: Rule, evidence: Evidence) -> Decision:
         return Decision("unguarded", "`safecast check` saw the fault here, and no cure", "check")
     if checked is Measurement.ABSENT:
         return Decision("inactive", "`safecast check` did not see the fault here", "check")
-    recorded = shipped_record(rule.framework).measurements(rule.id, facts)
+    record = shipped_record(rule.framework, facts.device)
+    recorded = record.measurements(rule.id, facts)
     if reason := table.why_unaffected(rule, facts):
         return Decision(
             "inactive", reason, "record" if Measurement.ABSENT in recorded else "bounds"
         )
     if Measurement.CURED in recorded:
         return Decision("active", f"measured on release {facts.version} on {facts.arch}", "record")
-    nearest = shipped_record(rule.framework).nearest(rule.id, facts) if is_shipped(rule) else []
+    nearest = record.nearest(rule.id, facts) if is_shipped(rule) else []
     if nearest and nearest != [facts.version.partition("+")[0]]:
         reason = f"not measured on release {facts.version}; it follows {' and '.join(nearest)}"
         return Decision("active", reason, "bounds")

@@ -20,7 +20,7 @@ from safecast.table import Facts, Rule, Table
 if TYPE_CHECKING:
     from safecast.table.match import Matcher
 
-_announced: set[str] = set()
+_announced: set[tuple[str, str]] = set()
 
 
 class ActiveRules:
@@ -33,9 +33,10 @@ class ActiveRules:
         self._fired = fired
         self._counting = threading.Lock()
         self.cures = settings.mode != "warn"
+        self.devices = tuple(x for x in settings.devices if x in framework.devices)
 
-    def facts(self) -> Facts:
-        facts = current_facts(self._framework)
+    def facts(self, device: str = "cpu") -> Facts:
+        facts = current_facts(self._framework, device)
         if facts is None:
             raise SafecastError(f"the version of {self._framework.distribution} is unknown")
         return facts
@@ -45,12 +46,18 @@ class ActiveRules:
         rules, evidence = self._table.of(name), Evidence.gather(name, facts, self._table)
         switched = self._settings.force | self._settings.disable
         undecided = [rule for rule in rules if rule.id not in switched]
-        is_real = name not in _announced and facts == self.facts()  # an adapter may ask "what if"
+        device = facts.device
+        # An adapter may ask "what if".
+        is_real = (name, device) not in _announced and facts == self.facts(device)
         if is_real and not evidence.is_complete(name, undecided):
-            _announced.add(name)
+            _announced.add((name, device))
+            place, option = (
+                ("", "") if device == "cpu" else (f" on {device}", f" --device {device}")
+            )
             message = (
-                f"safecast has not measured {self._framework.distribution} {facts.version}, so "
-                "it may leave a known fault uncured. Run `safecast check` once on this host."
+                f"safecast has not measured {self._framework.distribution} {facts.version}{place}, "
+                f"so it may leave a known fault uncured. Run `safecast check{option}` once on this "
+                "host."
             )
             warn_at(best_line(None), message)
         return tuple(r for r in rules if decide(r, evidence, self._settings).state in APPLIED)
@@ -64,11 +71,17 @@ class ActiveRules:
             return ExplainingMatcher(rules, request)
         return Matcher(rules)
 
-    def fire(self, rule: Rule, *sites: Where | None) -> bool:
+    def fire(self, rule: Rule, *sites: Where | None, device: str = "cpu") -> bool:
         with self._counting:
             self._fired[rule.id] += 1
         where = next(iter(sites), None)
-        emit("fired", lambda: best_line(where and where()), framework=rule.framework, rule=rule.id)
+        emit(
+            "fired",
+            lambda: best_line(where and where()),
+            framework=rule.framework,
+            rule=rule.id,
+            device=device,
+        )
         if (mode := self._settings.mode) == "fix":
             return True
         for line in dict.fromkeys(_lines(sites)):

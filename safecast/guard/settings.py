@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from safecast._errors import SafecastError, unknown
+from safecast.host import TARGET_VARIABLE
 
 MODES = ("fix", "warn", "raise")
 _CHECK_BUDGET = 0.02
@@ -32,6 +33,12 @@ class Settings:
     check_budget: float = _CHECK_BUDGET
     events: str = ""
     """The file to which they are added."""
+    cuda: bool = False
+    """Off by default, since nothing has been measured on a GPU."""
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return ("cpu", "cuda") if self.cuda else ("cpu",)
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Settings:
@@ -58,6 +65,7 @@ class Settings:
             ignore_table=truth("SAFECAST_IGNORE_TABLE"),
             verify=truth("SAFECAST_VERIFY") if has_verify else None,
             check_budget=environment.get("SAFECAST_CHECK_BUDGET", "").strip() or None,
+            cuda=truth("SAFECAST_CUDA") or environment.get(TARGET_VARIABLE) == "cuda",
         )
 
     def with_arguments(
@@ -70,10 +78,11 @@ class Settings:
         ignore_table: bool = False,
         verify: Any = None,
         check_budget: Any = None,
+        cuda: Any = None,
     ) -> Settings:
         if isinstance(disable, str):
             disable = _TRUTH.get(disable.strip().lower(), disable)
-        for name, value in (("exact", exact), ("verify", verify)):
+        for name, value in (("exact", exact), ("verify", verify), ("cuda", cuda)):
             if value not in (None, True, False):
                 raise SafecastError(f"{name} must be True or False, got {value!r}")
         paths = [_path(item) for item in _items("rules", rules) if item != ""]
@@ -88,6 +97,7 @@ class Settings:
             ignore_table=self.ignore_table or ignore_table,
             verify=self.verify if verify is None else bool(verify),
             check_budget=self.check_budget if check_budget is None else _share(check_budget),
+            cuda=self.cuda if cuda is None else bool(cuda),
         )
 
     def for_rule_alone(self, rule_id: str, all_ids: Iterable[str]) -> Settings:
@@ -112,7 +122,14 @@ class Settings:
                 "" if self.check_budget == _CHECK_BUDGET else str(self.check_budget)
             ),
             "SAFECAST_EVENTS": self.events,
+            "SAFECAST_CUDA": "1" if self.cuda else "",
         }
+
+
+def why_unguarded(device: str, guarded: Iterable[str]) -> str | None:
+    if device in guarded:
+        return None
+    return f"it runs on {device}" + ", which needs SAFECAST_CUDA=1" * (device == "cuda")
 
 
 def _choice(name: str, value: str, valid: Iterable[str]) -> str:

@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 import functools
+import os
 import platform
 import sys
 
 from safecast.host.model import Host
 
-__all__ = ["Host", "detect"]
+__all__ = ["TARGET_VARIABLE", "Host", "about_target", "detect", "target_device"]
 
+TARGET_VARIABLE = "SAFECAST_TARGET"
+"""Set by `--device`, and for the sandbox that replays a program of that device."""
 _ARCH_ALIASES = {"arm64": "aarch64", "amd64": "x86_64"}
+
+
+def target_device() -> str:
+    """Where this process runs probes, generated programs and replays."""
+    return os.environ.get(TARGET_VARIABLE) or "cpu"
+
+
+def about_target() -> str:
+    """To follow the name of the machine."""
+    return "" if target_device() == "cpu" else f" with {target_device()}"
 
 
 @functools.cache

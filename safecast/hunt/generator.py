@@ -59,5 +59,10 @@ class Hunts(Diagnoses, Protocol):
     def generator_type(self) -> type[Generator[Any]]: ...
 
 
+def has_portable_probes(rule: Rule) -> bool:
+    """A probe that is bound to a device may need tens of gigabytes, so a hunt does not vary it."""
+    return not any("device" in probe for probe in rule.probes)
+
+
 def hunting_adapters() -> dict[str, Hunts]:
     return {name: each for name, each in adapters().items() if isinstance(each, Hunts)}

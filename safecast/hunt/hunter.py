@@ -16,7 +16,7 @@ from safecast.diagnose.finding import Finding
 from safecast.guard.activation import APPLIED, current_evidence, decide, load_table
 from safecast.guard.settings import Settings
 from safecast.hunt import grouping
-from safecast.hunt.generator import GeneratedCase, hunting_adapters
+from safecast.hunt.generator import GeneratedCase, has_portable_probes, hunting_adapters
 from safecast.hunt.model import CAUGHT, CURED, RIGHT, UNJUDGED, CaseResult, FailureGroup, HuntPlan
 from safecast.hunt.triage import PendingFailure, settle
 from safecast.judge import Case, Verdict
@@ -46,6 +46,7 @@ class Hunter(contextlib.ExitStack):
         self._active = [r for r in rules if decide(r, evidence, plan.settings).state in APPLIED]
         probed = load_table(replace(plan.settings, ignore_table=False)).of(framework)
         probed = [rule for rule in probed if rule.id in plan.mutated or not plan.mutated]
+        probed = list(filter(has_portable_probes, probed))
         self._generator = kind(self._sessions["bare"], probed)
         self.pending: PendingFailure | None = None
         """Of the last program, if that was caught and is not a known duplicate."""

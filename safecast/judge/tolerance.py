@@ -29,12 +29,15 @@ class Tolerance:
         return max(self.least_share, self.by_dtype.get(dtype, usual) * eps)
 
 
+_MEASURED_ON_CPU = {
+    "nudged inputs": Tolerance(32, {"bfloat16": 2, "float16": 4, "float64": 1024}, blurred=0.1),
+    "jittered roundings": Tolerance(32, {"narrow": 2}, narrow_margin=4),
+    "interpreted roundings": Tolerance(32, least_share=0.01, margin=16),
+    "float64 kernel": Tolerance(16, least_share=1e-3),
+    "probe": Tolerance(4, least_share=1e-4),
+}
+# CUDA's rows are not measured. The adapters widen them where TF32 or sums in half types are on.
 TOLERANCES: Mapping[str, Mapping[str, Tolerance]] = {
-    "cpu": {
-        "nudged inputs": Tolerance(32, {"bfloat16": 2, "float16": 4, "float64": 1024}, blurred=0.1),
-        "jittered roundings": Tolerance(32, {"narrow": 2}, narrow_margin=4),
-        "interpreted roundings": Tolerance(32, least_share=0.01, margin=16),
-        "float64 kernel": Tolerance(16, least_share=1e-3),
-        "probe": Tolerance(4, least_share=1e-4),
-    },
+    "cpu": _MEASURED_ON_CPU,
+    "cuda": _MEASURED_ON_CPU,
 }

@@ -81,7 +81,9 @@ class Writer:
                 name, str(error) if type(error) is NotImplementedError else error_summary(error)
             )
 
-    def skip(self, name: str, reason: str) -> None:
+    def skip(self, name: str, reason: str, device: str = "cpu") -> None:
+        if device != "cpu":
+            reason = f"it runs on {device}, and only the CPU is recorded"
         self.stream.skip(name, reason)
 
     def _start(self) -> None:

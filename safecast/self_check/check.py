@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import shlex
 import sys
@@ -93,6 +92,7 @@ class SelfCheck:
     is_on_demand: bool = False
     """For `safecast.verify`: checks every call, remembers nothing, and neither warns nor raises."""
     _counted: set[tuple[str, str]] = field(default_factory=set)
+    _setups: dict[str, str] = field(default_factory=dict)
 
     @property
     def heals(self) -> bool:
@@ -110,29 +110,34 @@ class SelfCheck:
         size: int,
         is_part: bool = False,
         layer: Layer = "compiler",
+        device: str = "cpu",
     ) -> ProgramCheck:
         """`fingerprint` is a hash of the program and its options, the same in every process.
         Without one, nothing is remembered. The calls of a part, such as a backward pass, are not
         counted."""
         program = CheckedProgram(name, best_line(line) or "unknown line", max(size, 1), layer=layer)
         is_kept = fingerprint is not None and not self.is_on_demand
-        cache = VerdictCache(digest([self._setup, fingerprint])) if is_kept else None
-        return ProgramCheck(self, program, cache, is_part or layer != "compiler")
+        if is_kept and device not in self._setups:
+            self._setups[device] = self._setup(device)
+        cache = VerdictCache(digest([self._setups[device], fingerprint])) if is_kept else None
+        return ProgramCheck(self, program, cache, is_part or layer != "compiler", device)
 
-    def count_unchecked(self, name: str, reason: str, layer: Layer = "compiler") -> None:
+    def count_unchecked(
+        self, name: str, reason: str, device: str = "cpu", layer: Layer = "compiler"
+    ) -> None:
         """For a program or call that the adapter cannot follow."""
         if (name, reason) not in self._counted:
             self._counted.add((name, reason))
-            (check := self.program(None, name, None, 1, layer=layer)).report_unchecked(reason)
+            check = self.program(None, name, None, 1, layer=layer, device=device)
+            check.report_unchecked(reason)
             if layer == "kernel":
                 self.results._gaps.append(check.program)
 
-    @functools.cached_property
-    def _setup(self) -> str:
-        """A verdict holds for one compiler, CPU and set of cures."""
+    def _setup(self, device: str) -> str:
+        """A verdict holds for one compiler, device and set of cures."""
         from safecast.table.write import as_data
 
-        facts = self.guard.facts()
+        facts = self.guard.facts(device)
         rules = self.guard.active_rules(facts) if self.guard.cures else ()
         cures = [r.id if r.source.startswith(str(SHIPPED)) else as_data(r) for r in rules]
         table = (SHIPPED / "table.json").read_text()
@@ -148,7 +153,9 @@ class ProgramCheck:
         program: CheckedProgram,
         cache: VerdictCache | None,
         is_part: bool = False,
+        device: str = "cpu",
     ) -> None:
+        self.device = device
         self._self_check, self.program, self._cache = self_check, program, cache
         stored = cache.read() if cache else None
         self._earlier = stored[0] if stored else None
@@ -432,7 +439,11 @@ class ProgramCheck:
 
     def _emit(self, kind: EventKind, **fields: Any) -> None:
         self_check, program = self._self_check, self.program
-        fields |= {"framework": self_check.framework, "program": program.name}
+        fields |= {
+            "framework": self_check.framework,
+            "program": program.name,
+            "device": self.device,
+        }
         emit(kind, lambda: program.line, self_check.is_on_demand, **fields)
 
 

@@ -91,7 +91,7 @@ class CheckResult:
         counts += Counter(program.verdict for program in self._open)
         if not counts:
             is_idle = not self._totals["kernel_right"]
-            return "nothing was checked: " * is_idle + "no compiled program ran on the CPU"
+            return "nothing was checked: " * is_idle + "no compiled program ran"
         programs = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
         return f"programs: {programs}; coverage {int(100 * self.coverage)}%"
 

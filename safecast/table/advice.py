@@ -18,7 +18,7 @@ def nearest_without(
         return None, None
     clean = [
         release
-        for release in shipped_record(faults[0].framework).releases
+        for release in shipped_record(faults[0].framework, facts_of(version).device).releases
         if all(is_known_absent(rule, facts_of(release)) for rule in faults)
     ]
     older = [release for release in clean if parse_version(release) < parse_version(version)]

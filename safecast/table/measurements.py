@@ -47,21 +47,22 @@ class CpuRecord:
 
 @dataclass
 class Record:
-    """One framework's release matrix."""
+    """One framework's release matrix on one device."""
 
     releases: list[str] = field(default_factory=list)
     """Oldest first."""
     cpus: dict[str, CpuRecord] = field(default_factory=dict)
+    """Or the cards, by name."""
 
     @staticmethod
-    def path(framework: str) -> Path:
-        return SHIPPED / "measured" / f"{framework}.json"
+    def path(framework: str, device: str = "cpu") -> Path:
+        return SHIPPED / "measured" / f"{framework}{'' if device == 'cpu' else f'-{device}'}.json"
 
     @classmethod
-    def read(cls, framework: str) -> Record:
-        if not cls.path(framework).exists():
+    def read(cls, framework: str, device: str = "cpu") -> Record:
+        if not (path := cls.path(framework, device)).exists():
             return cls()
-        data = json.loads(cls.path(framework).read_bytes())
+        data = json.loads(path.read_bytes())
         return cls(data["releases"], {name: CpuRecord(**cpu) for name, cpu in data["cpus"].items()})
 
     def column(self, version: str) -> int | None:
@@ -116,12 +117,12 @@ def _vector_features(features: Iterable[str]) -> frozenset[str]:
 shipped_record = functools.cache(Record.read)
 
 
-def is_measured(framework: str, version: str) -> bool:
-    return shipped_record(framework).column(version) is not None
+def is_measured(framework: str, version: str, device: str = "cpu") -> bool:
+    return shipped_record(framework, device).column(version) is not None
 
 
 def release_before(framework: str, version: str) -> str | None:
-    releases = reversed(shipped_record(framework).releases)
+    releases = reversed(shipped_record(framework, "cpu").releases)
     return next((r for r in releases if parse_version(r) < parse_version(version)), None)
 
 
@@ -140,7 +141,7 @@ class Cache:
 
     def __init__(self, framework: str, facts: Facts, cpu: str) -> None:
         self.setup = [framework, facts.version, facts.arch, facts.os, cpu, facts.virtual]
-        self.setup += [sorted(facts.features), facts.flags, facts.device]
+        self.setup += [sorted(facts.features), facts.flags, facts.device, *facts.gpu.items()]
         self._root = cache_folder() / f"measurements-{_CACHE_FORMAT}"
 
     def read(self, rules: Iterable[Rule]) -> dict[str, Measurement]:

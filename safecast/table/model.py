@@ -38,6 +38,8 @@ class Facts:
     flags: str = ""
     """The user's switches that change what the compiler emits."""
     device: str = "cpu"
+    gpu: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Those of `GPU_VERSIONS` that are known. A host's cards may differ, so each has several."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Condition:
     lacks: frozenset[str] = frozenset()
     virtual: bool | None = None
     device: str = "cpu"
+    gpu: Mapping[str, Range] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,3 +97,6 @@ class Rule:
     probes: tuple[Mapping[str, Any], ...]
     source: str
     """The file that holds the rule."""
+
+    def can_be_probed_on(self, device: str) -> bool:
+        return any(probe.get("device", device) == device for probe in self.probes)

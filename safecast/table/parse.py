@@ -16,6 +16,7 @@ from safecast.table.vocabulary import (
     DEVICES,
     DTYPES,
     EVIDENCE,
+    GPU_VERSIONS,
     SYSTEMS,
     TIERS,
     Vocabulary,
@@ -30,7 +31,12 @@ FORMAT = 1
 MAX_PATTERN_DEPTH = 8
 ID_SYNTAX = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
 REQUIRED_RULE_KEYS = ("id", "symptom", "evidence", "when", "match", "remedy", "probe")
-COMMON_PROBE_KEYS = {"fails_on": str, "masked_on": str, "corrupts_memory": bool}
+COMMON_PROBE_KEYS = {
+    "fails_on": str,
+    "masked_on": str,
+    "corrupts_memory": bool,
+    "device": frozenset(DEVICES),
+}
 _RULE_KEYS = (*REQUIRED_RULE_KEYS, "tier", "note", "links")
 _CONDITION_KEYS = ("versions", "arch", "os", "features", "lacks", "virtual", "device")
 
@@ -103,9 +109,14 @@ def _attribute_test(value: Any) -> Range | frozenset[str]:
 
 
 def _condition(entry: Any) -> Condition:
-    fields = table(entry, _CONDITION_KEYS, ["versions"])
-    with inside("versions"):
-        versions = Range.of_versions(typed(fields["versions"], str))
+    fields, ranges = table(entry, (*_CONDITION_KEYS, *GPU_VERSIONS), ["versions"]), {}
+    for key in filter(fields.__contains__, ("versions", *GPU_VERSIONS)):
+        with inside(key):
+            ranges[key] = Range.of_versions(typed(fields[key], str))
+    versions = ranges.pop("versions")
+    device = _read(fields, "device", lambda value: word(value, "device", DEVICES), "cpu")
+    if ranges and device == "cpu":
+        raise SafecastError(f"{min(ranges)!r} is of a GPU, so it needs device = 'cuda'")
     return Condition(
         versions=versions,
         arch=_read(fields, "arch", _words("architecture", ARCHITECTURES), frozenset()),
@@ -113,7 +124,8 @@ def _condition(entry: Any) -> Condition:
         features=_read(fields, "features", _words("feature"), frozenset()),
         lacks=_read(fields, "lacks", _words("feature"), frozenset()),
         virtual=_read(fields, "virtual", lambda value: typed(value, bool), None),
-        device=_read(fields, "device", lambda value: word(value, "device", DEVICES), "cpu"),
+        device=device,
+        gpu=ranges,
     )
 
 

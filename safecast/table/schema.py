@@ -12,6 +12,7 @@ from safecast.table.vocabulary import (
     DEVICES,
     DTYPES,
     EVIDENCE,
+    GPU_VERSIONS,
     SYSTEMS,
     TIERS,
     Vocabulary,
@@ -40,6 +41,7 @@ def json_schema(vocabularies: Mapping[str, Vocabulary]) -> Schema:
         "lacks": _one_or_many(_TEXT),
         "virtual": _kind(bool),
         "device": _enum(DEVICES),
+        **dict.fromkeys(GPU_VERSIONS, _TEXT),
     }
     definitions = {"dtype": _enum(DTYPES), "condition": _table(condition, ["versions"])}
     for name, vocabulary in vocabularies.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 
 from safecast.table.load import SHIPPED
 from safecast.table.measurements import Measurement, release_before, shipped_record
@@ -18,7 +19,12 @@ def why_unaffected(rule: Rule, facts: Facts) -> str | None:
         releases.append(last)
     misses = _fewest_misses(rule, facts, releases)
     if misses and is_shipped(rule):  # where it was not measured, it is unknown and never absent
-        nearest = shipped_record(rule.framework).nearest(rule.id, facts)
+        record = shipped_record(rule.framework, facts.device)
+        nearest = record.nearest(rule.id, facts)
+        seen = (record.measurements(rule.id, replace(facts, version=each)) for each in nearest)
+        # Devices share much of a compiler, so on a GPU the record switches on rules of the CPU.
+        if facts.device != "cpu" and any(Measurement.CURED in marks for marks in seen):
+            return None
         misses = _fewest_misses(rule, facts, releases + nearest)
     return "; ".join(misses) or None
 
@@ -29,7 +35,8 @@ def is_shipped(rule: Rule) -> bool:
 
 def is_known_absent(rule: Rule, facts: Facts) -> bool:
     """True only if a probe was seen to be right on this release and architecture."""
-    seen = shipped_record(rule.framework).measurements(rule.id, facts) if is_shipped(rule) else ()
+    record = shipped_record(rule.framework, facts.device)
+    seen = record.measurements(rule.id, facts) if is_shipped(rule) else ()
     return Measurement.ABSENT in seen and why_unaffected(rule, facts) is not None
 
 
@@ -49,6 +56,10 @@ def _misses(condition: Condition, facts: Facts, releases: list[str]) -> list[str
         misses.append(f"the target lacks {', '.join(sorted(absent))}")
     if present := condition.lacks & facts.features:
         misses.append(f"the target has {', '.join(sorted(present))}")
+    for key, versions in condition.gpu.items():
+        found = facts.gpu.get(key, ())  # one that is unknown rules nothing out
+        if found and not any(versions.holds(parse_version(each)) for each in found):
+            misses.append(f"{key} {' or '.join(found)} is outside {versions.text}")
     if condition.virtual not in (None, facts.virtual):
         misses.append("this is a virtual machine" if facts.virtual else "not a virtual machine")
     return misses

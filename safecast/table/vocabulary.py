@@ -10,7 +10,8 @@ from typing import Any, Literal
 EVIDENCE = ("native", "emulated", "reported")
 TIERS = ("default", "exact")
 ARCHITECTURES = ("x86_64", "aarch64", "ppc64le", "riscv64", "s390x")
-DEVICES = ("cpu",)
+DEVICES = ("cpu", "cuda")
+GPU_VERSIONS = ("capability", "driver", "cuda", "cudnn", "cublas", "triton")
 SYSTEMS = ("linux", "macos", "windows")
 PATTERN_KEYS = (
     "op", "dtype", "size", "rank", "attrs", "operands", "any_operand", "feeds", "through",

@@ -7,7 +7,7 @@ import datetime
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from safecast.table.model import Pattern, Remedy, Rule
+from safecast.table.model import Condition, Pattern, Remedy, Rule
 from safecast.table.parse import FORMAT
 from safecast.table.ranges import Range
 
@@ -29,6 +29,8 @@ def _plain(value: Any) -> Any:
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         if isinstance(value, Pattern):
             fields["attrs"] = dict(value.attrs)
+        if isinstance(value, Condition):
+            fields |= fields.pop("gpu")
         kept = {name: item for name, item in fields.items() if item or item is False}
         return {_FILE_KEYS.get(name, name): _plain(item) for name, item in kept.items()}
     if isinstance(value, Mapping):

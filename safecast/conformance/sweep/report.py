@@ -16,6 +16,7 @@ from safecast.campaign.journal import open_journal
 from safecast.conformance.sweep.cells import FAULTS, INEXACT, VERDICTS, Result, SweepCase
 from safecast.conformance.sweep.plan import Plan
 from safecast.conformance.sweep.runner import Job
+from safecast.host import about_target
 
 FORMAT = 1
 
@@ -75,7 +76,7 @@ def sweep(
 
     with contextlib.closing(workers[0]):
         compiler, active_rules = workers[0].describe()
-        machine = f"{platform.system()} {platform.machine()}"
+        machine = f"{platform.system()} {platform.machine()}{about_target()}"
         facts = {"guard": guard, "compiler": compiler, "machine": machine, "rules": active_rules}
         with open_journal(journal_path, {"format": FORMAT, **asdict(plan), **facts}, keep) as add:
             due = [cell for cell in cells if cell not in results]

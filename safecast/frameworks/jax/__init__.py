@@ -1,4 +1,4 @@
-"""JAX on CPU: rewrites the StableHLO that is about to be compiled."""
+"""JAX: rewrites the StableHLO that is about to be compiled."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 class JaxAdapter(Adapter):
     name, distribution, version_module = "jax", "jaxlib", "jaxlib.version"
     vocabulary = VOCABULARY
-    out_of_reach = "GPU and TPU programs; executables compiled before install(), or deserialised"
+    devices = ("cpu", "cuda")
+    out_of_reach = "TPU programs; executables compiled before install(), or deserialised"
     preload = f"{__name__}.guard.probe"
     describe = staticmethod(facts.describe)
+    gpu_flags = staticmethod(facts.gpu_flags)
 
     def attach(self, guard: Guard) -> Detach:
         from safecast.frameworks.jax.guard import hook

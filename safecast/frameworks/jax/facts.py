@@ -26,7 +26,7 @@ _LEVELS = {
 _CAP_KNOWN_SINCE = {"x86_64": parse_version("0.4.34"), "aarch64": parse_version("0.6.0")}
 _DEFAULT_CAP = {"aarch64": "NEON"}
 # These change nothing in the code that XLA emits.
-_HARMLESS_FLAGS = ("--xla_dump_", "--xla_force_host_platform_device_count", "--xla_gpu_")
+_HARMLESS_FLAGS = ("--xla_dump_", "--xla_force_host_platform_device_count")
 
 _flags_at_start: list[str] | None = None
 
@@ -39,9 +39,17 @@ def describe(host: Host, version: str) -> Facts:
         above = list(levels.values())[list(levels).index(cap) + 1 :]
         barred = tuple(prefix for prefixes in above for prefix in prefixes)
         features = frozenset(name for name in features if not name.startswith(barred))
-    flags = " ".join(flag for flag in xla_flags() if not flag.startswith(_HARMLESS_FLAGS))
+    flags = _flags_without("--xla_gpu_")
     details = {"ISA cap": cap or "none"}
     return Facts(version, host.arch, host.os, features, host.virtual, details, flags)
+
+
+def gpu_flags() -> str:
+    return _flags_without("--xla_cpu_")
+
+
+def _flags_without(prefix: str) -> str:
+    return " ".join(x for x in xla_flags() if not x.startswith((prefix, *_HARMLESS_FLAGS)))
 
 
 def xla_flags() -> list[str]:

@@ -40,6 +40,7 @@ class CompileRequest:
     _given: dict[Any, Any]
     """By position or keyword, with None for the module and the options."""
     _places: tuple[Any, Any]
+    device: str
 
     def __call__(self, module: ir.Module, options: CompileOptions) -> Any:
         given = {**self._given, **dict(zip(self._places, (module, options), strict=True))}
@@ -84,6 +85,12 @@ class CompileRequest:
 Handler = Callable[[CompileRequest, Any, Any], Any]
 
 
+def device_of(client: Any) -> str:
+    """CUDA's and ROCm's clients both call their platform "gpu"."""
+    is_cuda = client.platform == "gpu" and "cuda" in client.platform_version.lower()
+    return "cuda" if is_cuda else str(client.platform)
+
+
 def _is_callbacks(value: Any) -> bool:
     return isinstance(value, list | tuple)
 
@@ -99,7 +106,7 @@ class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
 
 
 class CompileHook:
-    """Sends each CPU compile through a handler, above the persistent cache.
+    """Sends each compile through a handler, above the persistent cache.
 
     Another library may wrap the same function after us. We cannot leave its chain then, so the
     wrapper stays there and does nothing until the next `set`.
@@ -128,17 +135,19 @@ class CompileHook:
     def _call(self, wrapped: Any, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         handler = self._handler
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        platforms = {value.platform for value in given.values() if hasattr(value, "platform")}
-        if handler is None or (platforms and "cpu" not in platforms):
+        clients = [value for value in given.values() if hasattr(value, "platform")]
+        if handler is None:
             return wrapped(*args, **kwargs)
         modules = [key for key, value in given.items() if isinstance(value, ir.Module)]
         options = [key for key, value in given.items() if hasattr(value, "env_option_overrides")]
-        if not platforms or len(modules) != 1 or len(options) != 1:
+        if not clients or len(modules) != 1 or len(options) != 1:
             problem = f"{_FUNCTION} got no client, module and options; upgrade safecast"
             warn_unguarded("jax", problem)
             return wrapped(*args, **kwargs)
         places = modules[0], options[0]
-        request = CompileRequest(wrapped, {**given, **dict.fromkeys(places)}, places)
+        request = CompileRequest(
+            wrapped, {**given, **dict.fromkeys(places)}, places, device_of(clients[0])
+        )
         return handler(request, *(given[place] for place in places))
 
 
@@ -202,6 +211,10 @@ class Invocation:
     @property
     def name(self) -> str:
         return str(self.runner.name)
+
+    @property
+    def device(self) -> str:
+        return device_of(self.runner.backend)
 
     @property
     def argument_count(self) -> int:

@@ -32,7 +32,6 @@ from safecast.sandbox.session import OutOfTime
 from safecast.self_check import limits
 from safecast.self_check.budget import BUDGET
 from safecast.self_check.check import Judge, SelfCheck, Uncheckable, Variants
-from safecast.self_check.limits import Limits
 
 _PLAIN_MULTIPLE = 2
 """What a plain run takes, in calls."""
@@ -41,7 +40,8 @@ _SLOW_CALLS, _MOST_RENEWALS = 8, 3
 
 
 def check_programs(self_check: SelfCheck) -> Detach:
-    untap = tap.attach(functools.partial(CheckedExecutable, self_check), self_check.count_unchecked)
+    compile = functools.partial(CheckedExecutable, self_check)
+    untap = tap.attach(compile, self_check.count_unchecked, self_check.guard.devices)
 
     def detach() -> None:
         FAST_PATH.stop()
@@ -60,15 +60,21 @@ class CheckedExecutable:
         module: ir.Module,
         options: CompileOptions,
     ) -> None:
-        lowered = Lowered(module, options)
+        lowered = Lowered(module, options, request.device)
         self._self_check, self._lock = self_check, threading.RLock()
         check = self._check = self_check.program(
-            lowered.fingerprint(), lowered.name, lowered.line, len(lowered.ops)
+            lowered.fingerprint(),
+            lowered.name,
+            lowered.line,
+            len(lowered.ops),
+            device=request.device,
         )
-        self._executors = Executors(request, lowered, self_check.is_thorough)
+        self._executors = Executors(request, lowered, self_check)
         if any(target.startswith("lapack_") for target, _ in lowered.custom_calls):
-            self_check.count_unchecked("LAPACK", "the plain run calls the same routines", "kernel")
-        self._lookout = Lookout()
+            self_check.count_unchecked(
+                "LAPACK", "the plain run calls the same routines", layer="kernel"
+            )
+        self._lookout = Lookout(is_on_host=request.device == "cpu")
         self._epoch, self._slow_calls, self._renewals, self._checks = -1, 0, 0, 0
         self._is_on_fast_path = False
         self._may_kill = bool(check.crashes_in("call"))
@@ -200,7 +206,9 @@ class CheckedExecutable:
 
         def is_blank(n: int) -> bool:
             """One that is still being computed stays in doubt, since a wait would show."""
-            return not reason and (not inputs()[n].is_ready() or is_constant(on_host(inputs()[n])))
+            if reason or lowered.device != "cpu":
+                return False
+            return not inputs()[n].is_ready() or is_constant(on_host(inputs()[n]))
 
         # It may fail as the call itself is about to, as of a deleted input.
         with jax.transfer_guard("allow"), self._check.or_unchecked():
@@ -210,8 +218,7 @@ class CheckedExecutable:
                     raise Uncheckable(reason)
                 jax.block_until_ready(inputs())  # earlier work, which the budget need not pay for
                 with self._check.charged():
-                    self._executors.is_thorough = self._self_check.is_thorough
-                    Limits(self._self_check.is_thorough).need_bytes(self._executors.bytes_for_check)
+                    self._executors.need_room_for_check()
                     return Snapshot(call, inputs(), lowered)
         return None
 

@@ -22,7 +22,7 @@ from safecast.conformance.reference.formats import FORMATS
 from safecast.conformance.sweep.cells import SweepCase
 from safecast.conformance.sweep.measure import Unsupported
 from safecast.conformance.sweep.trials import SweepInputs, trial_for
-from safecast.frameworks.jax.guard.probe import as_function
+from safecast.frameworks.jax.guard.probe import as_function, use_target_device
 from safecast.frameworks.jax.hunt import graphs
 from safecast.frameworks.jax.hunt.draw import REFUSALS
 from safecast.frameworks.jax.hunt.tracing import trace
@@ -30,6 +30,7 @@ from safecast.frameworks.jax.run.judge import Evaluator
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_enable_compilation_cache", False)
+use_target_device()
 
 Function = Callable[..., Any]
 _builds = itertools.count(1)

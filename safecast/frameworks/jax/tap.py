@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 import jax
@@ -13,6 +13,7 @@ from safecast.adapter import Detach
 from safecast.frameworks.jax import private
 from safecast.frameworks.jax.guard.hook import clear_caches
 from safecast.frameworks.jax.private import CompileOptions, Executable
+from safecast.guard.settings import why_unguarded
 
 
 class Observed(Protocol):
@@ -29,15 +30,18 @@ class Observed(Protocol):
 
 def attach(
     compile: Callable[[private.CompileRequest, ir.Module, CompileOptions], Observed],
-    skip: Callable[[str, str], None],
+    skip: Callable[[str, str, str], None],
+    devices: Collection[str] = ("cpu",),
 ) -> Detach:
-    """`skip` gets the name of a program whose calls cannot be observed, and the reason."""
+    """`skip` gets the name of a program that cannot be observed, the reason, and its device."""
     # By the id of the executable, which cannot be referred to weakly. Each holds its executable.
     programs = weakref.WeakValueDictionary[int, Observed]()
 
     def compile_and_keep(
         request: private.CompileRequest, module: ir.Module, options: CompileOptions
     ) -> Any:
+        if request.device not in devices:
+            return request(module, options)
         program = compile(request, module, options)
         programs[id(program.executable)] = program
         # JAX may use the executable again for as long as it has the module.
@@ -47,7 +51,8 @@ def attach(
     def call(invocation: private.Invocation) -> list[jax.Array]:
         if program := programs.get(id(invocation.executable)):
             return program.call(invocation)
-        skip(invocation.name, "it was not compiled here for the CPU")
+        device = invocation.device
+        skip(invocation.name, why_unguarded(device, devices) or "it was not compiled here", device)
         return invocation.run()
 
     def for_fast_path(executable: Executable) -> Executable | None:

@@ -1,4 +1,4 @@
-"""PyTorch on CPU: guards what torch.compile compiles, and the eager kernels that rules name."""
+"""PyTorch: guards what torch.compile compiles, and the eager kernels that rules name."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 class TorchAdapter(Adapter):
     name, distribution, version_module = "torch", "torch", "torch.version"
     vocabulary = VOCABULARY
-    out_of_reach = "ops on a GPU; backends other than Inductor; for rules, Dynamo's own tracing"
+    devices = ("cpu", "cuda")
+    out_of_reach = "backends other than Inductor; for rules, Dynamo's own tracing"
     describe = staticmethod(facts.describe)
 
     def attach(self, guard: Guard) -> Detach:

@@ -22,6 +22,8 @@ from typing import Any, TypeAlias
 import torch
 import wrapt
 
+from safecast.frameworks.torch import devices
+
 Function = Callable[..., Any]
 Operator: TypeAlias = Any
 """One overload of an op, such as `torch.ops.aten.add.Tensor`."""
@@ -154,6 +156,23 @@ def has_own_kernel(op: Operator) -> bool:
 
 CPU_KEY = "CPU" if hasattr(torch.library, "get_kernel") else "BackendSelect"
 """Before 2.9, a kernel that is replaced cannot be called. This key comes just before it."""
+
+
+def key_of(device: str) -> str | None:
+    """For a kernel that stands in front of the device's. None if this torch can have none."""
+    if device == "cpu":
+        return CPU_KEY
+    return "CUDA" if CPU_KEY == "CPU" and torch.backends.cuda.is_built() else None
+
+
+def can_run_on(op: Operator, key: str) -> bool:
+    return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key))
+
+
+def at_cuda_start(callback: Callable[[], None]) -> None:
+    """At once, if CUDA has started."""
+    if torch.backends.cuda.is_built():
+        torch.cuda._lazy_call(callback)
 
 
 def kernel_behind(op: Operator, key: str) -> Function:
@@ -299,7 +318,7 @@ def trace_to_aten(function: Function, examples: Sequence[Any]) -> Any:
     dispatcher = importlib.import_module("torch._dispatch.python").enable_python_dispatcher()
     tracing = importlib.import_module("torch.fx.experimental.proxy_tensor")
     table = _inductor("decomposition").select_decomp_table()
-    with mode, dispatcher, torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with mode, dispatcher, torch.no_grad(), devices.casting({}):
         graph = tracing.make_fx(function, table, tracing_mode="real")(*examples).graph
     graph.eliminate_dead_code()
     return graph
@@ -547,7 +566,9 @@ def inductor_decomposition(op: Operator) -> Function | None:
 
 
 def inductor_option(name: str, options: Mapping[str, Any]) -> Any:
-    return options.get(name, getattr(_inductor("config"), name, None))
+    group, _, last = name.rpartition(".")
+    config = getattr(_inductor("config"), group) if group else _inductor("config")
+    return options.get(name, getattr(config, last, None))
 
 
 def known_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from safecast.conformance.reference.formats import FORMATS, Array
 from safecast.conformance.sweep.cells import SweepCase
 from safecast.conformance.sweep.measure import Unsupported
 from safecast.conformance.sweep.trials import SweepInputs, trial_for
+from safecast.frameworks.torch import devices
 
 _OPS: dict[str, Callable[[Any, Any], Any]] = {
     "shift_left": torch.bitwise_left_shift,
@@ -33,7 +34,9 @@ def build(cell: SweepCase) -> tuple[Callable[..., Array], SweepInputs]:
     op, dtype = _OPS[cell.op], getattr(torch, cell.dtype)
 
     def tensor(stored: Array) -> Any:
-        return torch.tensor(FORMATS[cell.dtype].widen(stored).tolist(), dtype=dtype)
+        return torch.tensor(
+            FORMATS[cell.dtype].widen(stored).tolist(), dtype=dtype, device=devices.target()
+        )
 
     def with_constants(x: Array, which: Array) -> Array:
         variable = tensor(x)
@@ -41,12 +44,14 @@ def build(cell: SweepCase) -> tuple[Callable[..., Array], SweepInputs]:
             op(variable, tensor(value)) if right else op(tensor(value), variable)
             for right, value in trial.constants
         ]
-        picked: Array = torch.stack(results).numpy()[which, range(len(which))]
+        picked: Array = torch.stack(results).cpu().numpy()[which, range(len(which))]
         return picked
 
     def program(a: Array, b: Array) -> Array:
         try:
-            return with_constants(a, b) if trial.constants else op(tensor(a), tensor(b)).numpy()
+            return (
+                with_constants(a, b) if trial.constants else op(tensor(a), tensor(b)).cpu().numpy()
+            )
         except RuntimeError as error:  # NotImplementedError in later releases, a subclass
             if "not implemented for" in str(error):
                 raise Unsupported(error) from error

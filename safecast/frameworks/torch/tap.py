@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType
@@ -19,11 +19,14 @@ from safecast._errors import error_summary
 from safecast._events import fail_open
 from safecast.adapter import Detach
 from safecast.frameworks.torch import private, private_frames
-from safecast.frameworks.torch.ir.fx_view import copy_of
+from safecast.frameworks.torch.ir.fx_view import copy_of, devices_of
 from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.private_frames import Trace
+from safecast.guard.settings import why_unguarded
 
 _IS_HIDDEN = ContextVar("safecast.torch.tap", default=False)
+Skip = Callable[[str, str, str], None]
+"""Gets the name of a graph whose calls cannot be observed, the reason, and its device."""
 
 
 @dataclass(frozen=True)
@@ -34,19 +37,21 @@ class CompileRequest:
     """The user's, for Inductor."""
     build: Callable[[], Function]
     """Compiles it in the usual way."""
+    device: torch.device
 
 
 def attach(
-    compile: Callable[[CompileRequest], Function], skip: Callable[[str, str], None]
+    compile: Callable[[CompileRequest], Function], skip: Skip, devices: Collection[str] = ("cpu",)
 ) -> Detach:
-    """`skip` gets the name of a graph whose calls cannot be observed, and the reason."""
     lock, is_on = threading.Lock(), True
     undo: list[Detach] = []
 
     def wrap() -> None:
         with lock, fail_open("torch.compile with the self-check"):
             if is_on:
-                undo.append(private.wrap(private.COMPILE, functools.partial(_show, compile, skip)))
+                undo.append(
+                    private.wrap(private.COMPILE, functools.partial(_show, compile, skip, devices))
+                )
 
     def detach() -> None:
         nonlocal is_on
@@ -139,9 +144,15 @@ def hidden() -> Iterator[None]:
         _IS_HIDDEN.reset(token)
 
 
+def why_unobserved(places: Sequence[torch.device], devices: Collection[str]) -> str | None:
+    several = "it runs on several devices" if len(places) > 1 else None
+    return why_unguarded(places[0].type, devices) or several
+
+
 def _show(
     compile: Callable[[CompileRequest], Function],
-    skip: Callable[[str, str], None],
+    skip: Skip,
+    devices: Collection[str],
     original: Function,
     *given: Any,
     **options: Any,
@@ -151,11 +162,12 @@ def _show(
         if not _IS_HIDDEN.get() and private.is_called_by_dynamo():
             call = inspect.signature(original).bind(*given, **options)
             module, inputs = call.args[:2]
-            if all(x.device.type == "cpu" for x in inputs if torch.is_tensor(x)):
-                patches = dict(call.arguments.get("config_patches") or {})
-                request = CompileRequest(module, inputs, patches, build)
+            places = devices_of(module, inputs)
+            if reason := why_unobserved(places, devices):
+                skip(private.compiled_name(), reason, places[0].type)
             else:
-                skip(private.compiled_name(), "it was not compiled for the CPU")
+                patches = dict(call.arguments.get("config_patches") or {})
+                request = CompileRequest(module, inputs, patches, build, places[0])
     if request is None:
         return build()
     with hidden():

@@ -47,6 +47,9 @@ _MATH = _words("""
     sqrt tan tanh
 """)
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+_CUDNN, _EFFICIENT = (f"_scaled_dot_product_{kind}_attention" for kind in ("cudnn", "efficient"))
+KEY_TILE = 128
+"""cuDNN takes so many keys at a time."""
 WIDENED = (*_MATH, "histc")
 """The eager kernels that are watched when a probe's graphs are collected."""
 _CONVOLUTIONS = ("convolution", "transposed_convolution_backward")
@@ -67,6 +70,7 @@ _OTHERS = _words(f"""
     replication_pad1d replication_pad2d scalar_tensor searchsorted sort std std_mean sum topk tril
     triu upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d var var_mean xor_sum {_FLASH} {_FLASH}_backward
+    {_CUDNN} {_CUDNN}_backward {_EFFICIENT} linalg_solve_triangular
 """)
 _GROUPS = {
     "elementwise": ELEMENTWISE,
@@ -89,8 +93,8 @@ _NUMBER_OR_WORD = AttributeSpec(numbers=True, words=("none", "tensor"))
 ARGUMENTS = {
     **dict.fromkeys(
         _words("""
-            alpha beta dim divisor_override exponent groups max min other p scale storage_offset
-            weight
+            alpha beta dim divisor_override dropout_p exponent groups max min other p scale
+            storage_offset weight
         """),
         _NUMBER_OR_WORD,
     ),
@@ -98,7 +102,7 @@ ARGUMENTS = {
         _words("accumulate ceil_mode count_include_pad is_causal scale_grad_by_freq transposed"),
         TRUTH,
     ),
-    "attn_mask": AttributeSpec(words=("none", "tensor")),
+    **dict.fromkeys(("attn_bias", "attn_mask"), AttributeSpec(words=("none", "tensor"))),
     "dtype": AttributeSpec(words=None),
     "rounding_mode": AttributeSpec(words=("floor", "none", "trunc")),
 }
@@ -109,8 +113,9 @@ _ATTRIBUTES = {
     **ARGUMENTS,
     **dict.fromkeys(
         _words("""
-            channels constant dilation freedom kernel magnitude matrices memory_budget order
-            padding quotient reduced_length side stride threads
+            channels constant dilation freedom kernel last_tile magnitude mask_span matrices
+            memory_budget order padding quotient reduced_length right_hand_sides side stride threads
+            upsampled_size
         """),
         NUMBERS,
     ),
@@ -217,6 +222,31 @@ _REMEDIES = {
     "widen": RemedySpec(
         "kernels.widen",
         "a second run, in float64",
+    ),
+    "pad-keys": RemedySpec(
+        "cuda_kernels.pad_keys",
+        "copies of keys, values and mask",
+        ops=(_CUDNN, f"{_CUDNN}_backward"),
+        preconditions={"attn_bias": "tensor"},
+    ),
+    "slice-batch": RemedySpec(
+        "cuda_kernels.slice_batch",
+        "a copy of the result",
+        ops=("cumprod", "cumsum", "upsample_nearest2d"),
+        required={"most": int},
+    ),
+    "slice-columns": RemedySpec(
+        "cuda_kernels.slice_columns",
+        "a second solve",
+        ops=("linalg_solve_triangular",),
+        required={"most": int},
+    ),
+    "slice-queries": RemedySpec(
+        "cuda_kernels.slice_queries",
+        "a copy of the result",
+        ops=(_EFFICIENT,),
+        required={"most": int},
+        preconditions={"is_causal": "false"},
     ),
     "pad-channels": RemedySpec(
         "convolution.pad_channels", "copies of both operands", ops=_CONVOLUTIONS

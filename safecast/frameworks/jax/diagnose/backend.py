@@ -33,7 +33,7 @@ from safecast.table import Rule
 
 class JaxBackend(Backend[Block]):
     framework = "jax"
-    compiler = "XLA:CPU"
+    compiler = "XLA:{device}"
     tracker = Tracker(
         "https://github.com/jax-ml/jax/issues",
         environment="System info (python version, jaxlib version, accelerator, etc.)",
@@ -42,7 +42,9 @@ class JaxBackend(Backend[Block]):
     @property
     def worker(self) -> Worker:
         options = tuple(self.setup.get("options", {}).items())
-        return Worker(self.session, self.settings, self.setup.get("flags", ""), options)
+        return Worker(
+            self.session, self.settings, self.setup.get("flags", ""), options, device=self.device
+        )
 
     @staticmethod
     def record(recorder: Recorder) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from safecast.diagnose.backend import Cause
 from safecast.frameworks.jax.run.program import Block, BlockCase
 from safecast.frameworks.jax.run.switches import (
+    CUDA_SWITCHES,
     DISABLED_PASSES,
     LAST_RESORTS,
     MAIN_PASSES,
@@ -52,6 +53,7 @@ def causes(worker: Worker, case: BlockCase) -> Iterator[Cause]:
     if case.program.mesh and cures({}, replace(case, program=case.program.on_one_device())):
         yield Cause("the SPMD partitioner", "the same program is right on one device")
         yield Cause("the Shardy partitioner", variables={"JAX_USE_SHARDY_PARTITIONER": "0"})
+    yield from switches(CUDA_SWITCHES if worker.device == "cuda" else {})
     yield from switches(SWITCHES)
     # An option that the release does not accept for one compile may still work as a flag.
     is_blind = not worker.accepts((DISABLED_PASSES, "algsimp"))

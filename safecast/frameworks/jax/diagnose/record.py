@@ -1,4 +1,4 @@
-"""Shows the recorder each program that JAX compiles for the CPU, and each of its calls."""
+"""Shows the recorder each program that JAX compiles, and each of its calls."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ from safecast.frameworks.jax.run.lowered import bytecode_of
 
 
 def attach(recorder: Recorder) -> None:
-    tap.attach(functools.partial(RecordedExecutable, recorder), recorder.skip_program)
+    tap.attach(
+        functools.partial(RecordedExecutable, recorder), recorder.skip_program, recorder.devices
+    )
 
 
 class RecordedExecutable:
@@ -30,7 +32,11 @@ class RecordedExecutable:
         options: CompileOptions,
     ) -> None:
         name = str(module.operation.attributes["sym_name"]).strip('"')
-        setup = {"options": dict(options.env_option_overrides), "flags": " ".join(xla_flags())}
+        setup = {
+            "options": dict(options.env_option_overrides),
+            "flags": " ".join(xla_flags()),
+            "device": request.device,
+        }
         self._recorder, self._handle = recorder, recorder.program(name, bytecode_of(module), setup)
         with recorder.busy(self._handle, COMPILING):
             self.executable = request(module, options)

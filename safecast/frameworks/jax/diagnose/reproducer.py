@@ -72,7 +72,7 @@ def describe(worker: Worker, case: BlockCase, failure: Verdict, symptom: str) ->
     check = _check(worker, case) if failure.kind == "wrong result" else None
 
     def script(function: Function, own_flags: str) -> str:
-        lines = _script(case, function, failure, check, own_flags, options)
+        lines = _script(case, function, failure, check, own_flags, options, worker.device)
         return "\n".join([f'"""{symptom}"""', *lines, ""])
 
     clean = {"XLA_FLAGS": ""}
@@ -165,6 +165,7 @@ def _script(
     check: Sequence[str] | None,
     flags: str,
     options: Mapping[str, Any],
+    device: str,
 ) -> Iterator[str]:
     (definition, names), program = function, case.program
     if flags:
@@ -172,7 +173,7 @@ def _script(
         yield f'os.environ["XLA_FLAGS"] = {flags + " "!r} + os.environ.get("XLA_FLAGS", "")'
     if failure.kind == "hang":
         yield f"import faulthandler; faulthandler.dump_traceback_later({_HANG_SECONDS}, exit=True)"
-    yield from (*_imports(definition), "", 'jax.config.update("jax_platforms", "cpu")')
+    yield from (*_imports(definition), "", f'jax.config.update("jax_platforms", "{device}")')
     values = (*program.params, *(value for op in program.walk(True) for value in op.results))
     if any(value.type.dtype in _WIDE for value in values):
         yield 'jax.config.update("jax_enable_x64", True)'

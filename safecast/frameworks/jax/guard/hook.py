@@ -57,11 +57,10 @@ class RuleRewriter:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self.has_cured = False
-
-    @functools.cached_property
-    def matcher(self) -> Matcher:
-        """Made at the first compile, since programs often set XLA_FLAGS after their imports."""
-        return self._guard.matcher(self._guard.active_rules(self._guard.facts()))
+        # Made at the first compile, since programs often set XLA_FLAGS after their imports.
+        self._matcher: Callable[[str], Matcher] = functools.cache(
+            lambda device: guard.matcher(guard.active_rules(guard.facts(device)))
+        )
 
     def compile(
         self,
@@ -69,8 +68,10 @@ class RuleRewriter:
         module: ir.Module,
         users_options: CompileOptions,
     ) -> Any:
+        if compile_module.device not in self._guard.devices:
+            return compile_module(module, users_options)
         try:
-            cured, options, rules = self._cure(module, users_options)
+            cured, options, rules = self._cure(module, users_options, compile_module.device)
         except (SafecastError, Warning):
             raise
         except Exception as error:
@@ -91,32 +92,33 @@ class RuleRewriter:
                 _warn_unguarded(rules, f"its cured form does not compile: {error}")
         return compile_module(module, users_options)
 
-    def _fire(self, rule: Rule, *sites: Where) -> bool:
-        return self._guard.cures if IS_RECOMPILE.get() else self._guard.fire(rule, *sites)
+    def _fire(self, device: str, rule: Rule, *sites: Where) -> bool:
+        guard = self._guard
+        return guard.cures if IS_RECOMPILE.get() else guard.fire(rule, *sites, device=device)
 
     def _cure(
-        self, module: ir.Module, users_options: CompileOptions
+        self, module: ir.Module, users_options: CompileOptions, device: str
     ) -> tuple[Any, Options | None, list[Rule]]:
         from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
 
-        if not self.matcher.rules:
+        if not (matcher := self._matcher(device)).rules:
             return module, None, []
         graph = Graph(module)
         sites: dict[Rule, list[Where]] = {}
-        matches = uncured_matches(graph, self.matcher)
+        matches = uncured_matches(graph, matcher)
         for op, rule in matches:
             sites.setdefault(rule, []).append(functools.partial(graph.line, op))
-        if not [rule for rule in sites if self._fire(rule, *sites[rule])]:
+        if not [rule for rule in sites if self._fire(device, rule, *sites[rule])]:
             return module, None, []
         from safecast.frameworks.jax.guard.remedies.program import OptionConflict, Options, Refusal
         from safecast.frameworks.jax.guard.remedies.rewrite import rewrite
 
-        cured, rules = rewrite(module, self.matcher, matches)
+        cured, rules = rewrite(module, matcher, matches)
         options = Options(users_options)
         for rule in rules:
             where = sites[rule][0] if rule in sites else None
             if where is None:  # it matched another remedy's output
-                self._fire(rule, *(site for own in sites.values() for site in own))
+                self._fire(device, rule, *(site for own in sites.values() for site in own))
             if _scope(rule) == "program":
                 try:
                     remedy = VOCABULARY.remedy(f"{__package__}.remedies", rule.remedy.name)

@@ -22,6 +22,7 @@ from safecast.frameworks.jax.ir.dtypes import MLIR_NAMES, parse_type
 from safecast.frameworks.jax.ir.graph import Graph
 from safecast.frameworks.jax.ir.ops import body_ops
 from safecast.frameworks.jax.private import backend_has_started
+from safecast.host import target_device
 from safecast.table import TensorType, parse_version
 from safecast.table.graph import GraphView
 
@@ -70,11 +71,18 @@ def _arrays(probe: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
     return inputs, _fill_all("expect", probe["expect"], results)
 
 
+def use_target_device() -> None:
+    """Before the backend starts. A missing GPU is then an error, and no reason to use the CPU."""
+    jax.config.update("jax_platforms", target_device())
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # other processes share the card
+
+
 def _devices() -> list[Any]:
     if not backend_has_started():  # every release knows this flag
+        use_target_device()
         count = f"--xla_force_host_platform_device_count={MOST_DEVICES}"
         os.environ["XLA_FLAGS"] = " ".join([*xla_flags(), count])
-    return list(jax.devices("cpu"))
+    return list(jax.devices(target_device()))
 
 
 def _shardings(probe: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 from safecast.table import TensorType
@@ -63,3 +64,12 @@ def is_float(dtype: str) -> bool:
 
 def is_integer(dtype: str) -> bool:
     return dtype in DTYPES["integer"]
+
+
+def may_use_tf32(
+    device: str, op: str, dtypes: Collection[str], precision: Callable[[], str]
+) -> bool:
+    """On CUDA, a product rounds single operands to 10 bits unless its precision is the highest."""
+    if device != "cuda" or op not in ("dot_general", "convolution"):
+        return False
+    return not {"float32", "complex64"}.isdisjoint(dtypes) and precision().count("HIGHEST") < 2

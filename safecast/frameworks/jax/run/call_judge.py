@@ -114,7 +114,7 @@ class CallJudge(contextlib.ExitStack):
         plain = self._executors.references[0]
         with contextlib.suppress(Inconclusive, OutOfTime):
             return self._sandbox.is_fatal(plain, self._snapshot.inputs)
-        return False
+        return self._lowered.device != "cpu"  # where no plain variant has ever been tried
 
     def _by_bounds(self) -> Verdict | None:
         if self._executors.callbacks.is_full:
@@ -157,10 +157,11 @@ class CallJudge(contextlib.ExitStack):
 
     def _run_plainly(self, inputs: Arrays) -> list[Array]:
         """XLA may abort on a form that its simplifier would have removed. So a child goes first,
-        unless the program is a usual one that nothing speaks against."""
+        unless the program is a usual one for the CPU that nothing speaks against."""
         executors = self._executors
         if "reference" not in vars(executors):
             is_risky = self._is_odd or self._is_suspect or self._lowered.is_degenerate
+            is_risky |= self._lowered.device != "cpu"
             start, is_fatal = time.monotonic(), is_risky and self.is_fatal()
             executors.setup_seconds += time.monotonic() - start
             if is_fatal:

@@ -17,7 +17,13 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from safecast._errors import SafecastError
-from safecast.frameworks.jax.guard.probe import MOST_DEVICES, as_function, run_probe, signature
+from safecast.frameworks.jax.guard.probe import (
+    MOST_DEVICES,
+    as_function,
+    run_probe,
+    signature,
+    use_target_device,
+)
 from safecast.frameworks.jax.ir.graph import Graph
 from safecast.frameworks.jax.ir.ops import body_ops
 from safecast.frameworks.jax.run.literals import Array, format_dense, parse_dense
@@ -36,7 +42,7 @@ _TIMING_SECONDS, _LEAST_TIMINGS = 0.2, 5
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_enable_compilation_cache", False)
-jax.config.update("jax_platforms", "cpu")
+use_target_device()
 
 
 _guard_with = functools.lru_cache(maxsize=1)(guard_with)

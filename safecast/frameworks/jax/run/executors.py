@@ -21,8 +21,8 @@ from safecast.frameworks.jax.run.lowered import Lowered
 from safecast.frameworks.jax.run.numpy_runner import NumpyRunner
 from safecast.frameworks.jax.run.switches import SIMPLIFIER
 from safecast.frameworks.jax.run.variants import INTERPRETED, USUAL, Variant
-from safecast.self_check.check import Uncheckable
-from safecast.self_check.limits import Limits
+from safecast.self_check.check import SelfCheck, Uncheckable
+from safecast.self_check.limits import Limits, Usage, memory_of
 
 _SPARE_BYTES = 2**26
 _FEW_OPS, _FEW_ELEMENTS = 150, 2**18
@@ -37,6 +37,13 @@ def on_host(array: Any) -> Any:
     for shard in shards:
         whole[shard.index] = shard.data
     return whole
+
+
+def _usage(device: Any) -> Usage:
+    if not (counts := device.memory_stats()):
+        raise Uncheckable("its device does not tell how much memory is free")
+    in_use = counts["bytes_in_use"]
+    return Usage(in_use, counts["peak_bytes_in_use"], counts["bytes_limit"] - in_use)
 
 
 class Snapshot:
@@ -94,9 +101,9 @@ class Executors:
     """Builds each way to run one program when it is first needed."""
 
     def __init__(
-        self, request: private.CompileRequest, lowered: Lowered, is_thorough: bool
+        self, request: private.CompileRequest, lowered: Lowered, self_check: SelfCheck
     ) -> None:
-        self.is_thorough = is_thorough
+        self._self_check = self_check
         self.lowered, self.callbacks = lowered, CallbackReplay(request.callbacks, lowered)
         is_replayed = request.callbacks and self.callbacks.can_replay
         self.request = request.with_callbacks(self.callbacks.wrapped()) if is_replayed else request
@@ -108,6 +115,10 @@ class Executors:
         self.compile_seconds = 0.0
         """Of the usual compile."""
         self.is_numpy_slow = False
+
+    @property
+    def is_thorough(self) -> bool:
+        return self._self_check.is_thorough
 
     @functools.cached_property
     def cures(self) -> list[Variant]:
@@ -165,11 +176,22 @@ class Executors:
     def references(self) -> list[Variant]:
         return variants.references(self.request, self.lowered, self.is_thorough)
 
+    def need_room_for_check(self) -> None:
+        """Donated inputs are saved, and then given to the reference, whose results replace them.
+        Runs on a GPU are compared on the host, which holds a copy of all."""
+        inputs, donated, results = self.lowered.sizes
+        if self.lowered.device == "cpu":
+            return self._limits.need_bytes(donated + max(donated, results))
+        self._limits.need_bytes(max(donated, results))
+        return Limits(self.is_thorough).need_bytes(inputs + donated + 2 * results)
+
     @property
-    def bytes_for_check(self) -> int:
-        """Donated inputs are saved, and then given to the reference, whose results replace them."""
-        _, donated, results = self.lowered.sizes
-        return donated + max(donated, results)
+    def _limits(self) -> Limits:
+        """Where the program runs."""
+        if self.lowered.device == "cpu":
+            return Limits(self.is_thorough)
+        device = self.request.devices[0]
+        return Limits(self.is_thorough, memory_of(device, functools.partial(_usage, device)))
 
     @functools.cached_property
     def reference(self) -> Executor:
@@ -181,7 +203,7 @@ class Executors:
             # Without its libraries, XLA makes float32 copies of narrower weights.
             taken *= 2 if self.lowered.coarsest_float in ("bfloat16", "float16") else 1
             room += own.temp_size_in_bytes + taken * len(self.request.devices)
-        room = min(room, int(Limits(self.is_thorough).spare_bytes) - self.lowered.sizes[2])
+        room = min(room, int(self._limits.spare_bytes) - self.lowered.sizes[2])
         problem: Exception = MemoryError("a plain run would take too much memory")
         for variant in self.references:
             try:

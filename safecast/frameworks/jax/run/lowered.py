@@ -38,10 +38,10 @@ def bytecode_of(module: ir.Module) -> bytes:
 
 
 class Lowered:
-    def __init__(self, module: ir.Module, options: CompileOptions) -> None:
+    def __init__(self, module: ir.Module, options: CompileOptions, device: str) -> None:
         with module.context, ir.Location.unknown():
             self.module = clone(module)  # constants are shared, not copied
-        self.options = options
+        self.options, self.device = options, device
         self.name = ir.StringAttr(module.operation.attributes["sym_name"]).value
         self.ops = all_ops(self.module)
 
@@ -111,7 +111,7 @@ class Lowered:
 
     @functools.cached_property
     def roundings(self) -> list[Rounding]:
-        return roundings_of(self.module)
+        return roundings_of(self.module, self.device)
 
     @functools.cached_property
     def sizes(self) -> tuple[int, int, int]:

@@ -17,7 +17,9 @@ _SHORT_SECONDS = 1e-3
 
 
 class Lookout:
-    def __init__(self) -> None:
+    def __init__(self, is_on_host: bool) -> None:
+        """Of a GPU's results, only those are fetched that are small and already there."""
+        self._is_on_host = is_on_host
         self.call_seconds = float("inf")
         self._positions: list[int] | None = None
         """Of the results to look at: the smallest, as a loss is, and the largest."""
@@ -27,10 +29,11 @@ class Lookout:
         """True once for each result, so a mask of -inf costs one check."""
         if self._positions is None:
             floats = [n for n, x in enumerate(results) if _is_float(x)]
+            floats = [n for n in floats if self._is_on_host or results[n].size <= _MOST_ELEMENTS]
             floats.sort(key=lambda n: results[n].size)
             self._positions = list({*floats[: _MOST_RESULTS - 1], *floats[-1:]})
         self._pending = {n: _reference_to(results[n]) for n in self._positions}
-        if self._positions and self.call_seconds < _SHORT_SECONDS:
+        if self._positions and self._is_on_host and self.call_seconds < _SHORT_SECONDS:
             end = time.perf_counter() + _SHORT_SECONDS
             while not results[self._positions[0]].is_ready() and time.perf_counter() < end:
                 time.sleep(0)

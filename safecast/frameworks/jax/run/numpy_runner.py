@@ -14,6 +14,7 @@ from safecast.frameworks.jax.run.comparison import Arrays, agree
 from safecast.frameworks.jax.run.judge import (
     Evaluator,
     PlainEvaluator,
+    Rounding,
     TooSlow,
     is_known,
     is_quick,
@@ -60,8 +61,7 @@ class NumpyRunner:
         """Convicts a result that is off by more than last places, though nothing before it had to
         round. XLA may divide by way of a reciprocal, but `ceil(21 / 7)` must be 3."""
         try:
-            case = Case(self._program, tuple(inputs))
-            expected = Evaluator(_refuse, _QUICK_SECONDS, math.inf, exact_quotients).run(case)
+            expected = self._evaluate(inputs, _QUICK_SECONDS, exact_quotients)
         except (Inconclusive, TooSlow):
             return None
         pairs = zip(expected, outputs, strict=True)
@@ -90,8 +90,11 @@ class NumpyRunner:
         work = sum(work_of(op) * (1 if is_quick(op) else _SLOW_MULTIPLE) for op in ops)
         return len(ops) * _SECONDS_OF_AN_OP + work * _SECONDS_OF_AN_ELEMENT
 
-    def _evaluate(self, inputs: Arrays, seconds: float) -> list[Any]:
-        return Evaluator(_refuse, seconds, math.inf).run(Case(self._program, tuple(inputs)))
+    def _evaluate(
+        self, inputs: Arrays, seconds: float, rounding: Rounding | None = None
+    ) -> list[Any]:
+        evaluator = Evaluator(_refuse, seconds, math.inf, rounding, self._lowered.device)
+        return evaluator.run(Case(self._program, tuple(inputs)))
 
 
 def _refuse(op: Any, _: object) -> None:

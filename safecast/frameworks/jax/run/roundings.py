@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
 
-from safecast.frameworks.jax.ir.dtypes import bits, is_complex, is_float, type_of
+from safecast.frameworks.jax.ir.dtypes import bits, is_complex, is_float, may_use_tf32, type_of
 from safecast.frameworks.jax.ir.graph import CALLEE_ATTRS
-from safecast.frameworks.jax.ir.ops import body_ops, name_of
+from safecast.frameworks.jax.ir.ops import attribute, body_ops, name_of
 from safecast.frameworks.jax.vocabulary import CONTROL_FLOW, ELEMENTWISE, tagged
 
 FORMATS = ("", "float64", "float32", "float16", "bfloat16")
@@ -36,9 +36,9 @@ def coarseness_of(dtype: str) -> int:
     return 0 if not is_float(dtype) else FORMATS.index(dtype if bits(dtype) >= 16 else "bfloat16")
 
 
-def roundings_of(module: ir.Module) -> list[Rounding]:
+def roundings_of(module: ir.Module, device: str = "cpu") -> list[Rounding]:
     """Of its tensor results."""
-    walk = _Walk(module)
+    walk = _Walk(module, device)
     region = walk.functions["main"].regions[0]
     found = walk.region(region, [Rounding()] * len(region.blocks[0].arguments), {})
     results = body_ops(region)[-1].operands
@@ -52,7 +52,8 @@ def _joined(roundings: Sequence[Rounding]) -> Rounding:
 
 
 class _Walk:
-    def __init__(self, module: ir.Module) -> None:
+    def __init__(self, module: ir.Module, device: str) -> None:
+        self._device = device
         functions = (op for op in body_ops(module.operation.regions[0]) if op.name == "func.func")
         self.functions = {ir.StringAttr(op.attributes["sym_name"]).value: op for op in functions}
         self._calls: dict[Any, list[Rounding]] = {}
@@ -96,6 +97,8 @@ class _Walk:
         if name == "reduce_precision":
             return Rounding(len(FORMATS) - 1)
         coarseness = max(map(coarseness_of, dtypes[1:] if name == "convert" else dtypes), default=0)
+        if may_use_tf32(self._device, name, dtypes, lambda: str(attribute(op, "precision_config"))):
+            coarseness = max(coarseness, FORMATS.index("float16"))  # which has as many digits
         may_cancel = name not in _NEVER_CANCEL or any(map(is_complex, dtypes))
         return Rounding(coarseness, may_cancel and coarseness > 0)
 

@@ -74,8 +74,9 @@ class SandboxedJudge(Session):
         return verdict.is_wrong and verdict.kind != "wrong result"
 
     def _worker(self, variant: Variant) -> Worker:
-        options = variant.options(self._lowered.options).merged().env_option_overrides
-        return Worker(self, self._settings, " ".join(xla_flags()), tuple(dict(options).items()))
+        device, flags = self._lowered.device, " ".join(xla_flags())
+        options = variant.options(self._lowered.options, device).merged().env_option_overrides
+        return Worker(self, self._settings, flags, tuple(dict(options).items()), device=device)
 
     def _case(self, variant: Variant, inputs: Arrays | None) -> BlockCase:
         return case_of_call(reader.read(bytecode_of(variant.module(self._lowered)), None), inputs)

@@ -1,4 +1,4 @@
-"""XLA:CPU's switches. The self-check's variants, a fault's causes and a rule's options use them."""
+"""XLA's switches. The self-check's variants, a fault's causes and a rule's options use them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 Option = tuple[str, Any]
 
 DISABLED_PASSES, OPTIMISATION_LEVEL = "xla_disable_hlo_passes", "xla_backend_optimization_level"
-# Each turns off one of XLA:CPU's libraries, code generators or shortcuts. A release knows a few.
+# Each turns off one of XLA's libraries, code generators or shortcuts. A release knows a few.
 SWITCHES: Mapping[Option, str] = {
     ("xla_cpu_experimental_ynn_fusion_type", ""): "the YNNPACK library fusions",
     ("xla_cpu_experimental_xnn_fusion_type", ""): "the XNNPACK library fusions",
@@ -26,7 +26,16 @@ LAST_RESORTS: Mapping[Option, str] = {
     (OPTIMISATION_LEVEL, 1): "LLVM's optimiser",
     (OPTIMISATION_LEVEL, 0): "LLVM's optimiser",
 }
-NO_LIBRARIES = {name: value for name, value in SWITCHES if "ynn" in name or "onednn" in name}
+CUDA_SWITCHES: Mapping[Option, str] = {
+    ("xla_gpu_enable_triton_gemm", False): "Triton's products",
+    ("xla_gpu_enable_cublaslt", False): "cuBLASLt",
+    ("xla_gpu_autotune_level", 0): "a kernel that the autotuner picks",
+    ("xla_gpu_enable_command_buffer", ""): "CUDA graphs",
+}
+NO_LIBRARIES: Mapping[str, Mapping[str, Any]] = {
+    "cpu": {name: value for name, value in SWITCHES if "ynn" in name or "onednn" in name},
+    "cuda": dict(CUDA_SWITCHES.keys()),
+}
 LOOP_PASSES = ("simplify-while-loops", "small-while-loop-hoisting")
 # Unless algsimp tidies up after it, reshape-mover piles up transposes by the thousand.
 SIMPLIFIER = ("algsimp", "reshape-mover")

@@ -36,13 +36,13 @@ class Variant:
     is_optimised: bool = True
     """By LLVM, which takes half of a compile's time."""
 
-    def options(self, users: CompileOptions) -> Options:
+    def options(self, users: CompileOptions, device: str) -> Options:
         options = Options(users)
         if self.passes_off:
             disable_passes(options, self.passes_off)
         if not self.uses_libraries:
             options.added.update(
-                {k: v for k, v in NO_LIBRARIES.items() if k not in _unknown_options}
+                {k: v for k, v in NO_LIBRARIES[device].items() if k not in _unknown_options}
             )
         if not self.is_optimised:
             options.added[OPTIMISATION_LEVEL] = 0
@@ -61,12 +61,12 @@ class Variant:
         token = IS_RECOMPILE.set(True)
         try:
             while True:
-                options = self.options(users)
+                options = self.options(users, lowered.device)
                 try:
                     return request(module, options.merged())
                 except Exception as error:  # a release that lacks a library lacks its option
                     named = re.findall(r"No such compile option: '(\w+)'", str(error))
-                    if not set(named) & NO_LIBRARIES.keys() & options.added.keys():
+                    if not set(named) & NO_LIBRARIES[lowered.device].keys() & options.added.keys():
                         raise
                     _unknown_options.update(named)
         finally:
@@ -108,6 +108,8 @@ def references(
     request: private.CompileRequest, lowered: Lowered, is_thorough: bool = True
 ) -> list[Variant]:
     """Those to check a program against, the most independent first."""
+    if lowered.device != "cpu":  # unfused or unoptimised, a GPU's run would take far too long
+        return [BY_NAME["plain"], BY_NAME["no libraries"]]
     plain = [v for v in cures(request, lowered) if set(PLAIN_PASSES) <= set(v.passes_off)][::-1]
     steps = module_edits.loop_steps(lowered.module) if "while" in lowered.names else 0
     if (steps is None and not is_thorough) or (steps or 0) > _MOST_LOOP_STEPS:

@@ -29,6 +29,7 @@ from safecast.frameworks.jax.run.sharding import Split
 from safecast.frameworks.jax.run.switches import ONE_OP_UNOPTIMISED
 from safecast.frameworks.jax.vocabulary import tagged
 from safecast.guard.settings import Settings
+from safecast.host import TARGET_VARIABLE
 from safecast.judge import RIGHT, Case, Mismatch, OutputKey, Verdict
 from safecast.sandbox import CallFailed, Hung, Raised
 from safecast.sandbox.session import Session
@@ -40,6 +41,8 @@ _COMPILER = "safecast.frameworks.jax.run.compiler"
 DEVICE_FLAG = "--xla_force_host_platform_device_count"
 _SELF_CONTAINED = tagged("alone")
 _PURE_CALLS = ("lapack_", "mhlo.", "ducc_", "dynamic_ducc_", "blas_", "ApproxTopK")
+_NO_ROOM_ON_GPU = re.compile(r"RESOURCE_EXHAUSTED|out of memory|initialize backend", re.IGNORECASE)
+"""The user's process may hold most of the card, or all."""
 _accepted: dict[tuple[str, Any], bool] = {}
 
 
@@ -113,6 +116,7 @@ class Worker:
     flags: str = ""
     options: tuple[tuple[str, Any], ...] = ()
     loop_seconds: float = 1.5
+    device: str = "cpu"
 
     @property
     def compile_seconds(self) -> float:
@@ -123,10 +127,12 @@ class Worker:
     ) -> Any:
         """By its name in `compiler`, or as "module:name": this process need not import jax."""
         flags = self.flags
+        if devices > 1 and self.device != "cpu":
+            raise Inconclusive("a program on several GPUs is not replayed")
         if devices > max(map(int, re.findall(rf"{DEVICE_FLAG}=(\d+)", flags)), default=1):
             flags += f" {DEVICE_FLAG}={max(devices, 4)}"
         target = function if ":" in function else f"{_COMPILER}:{function}"
-        env = {"XLA_FLAGS": flags.strip()}
+        env = {"XLA_FLAGS": flags.strip(), TARGET_VARIABLE: self.device}
         return self.session.call(target, *args, timeout=timeout, env=env, preload=_COMPILER)
 
     def with_program(
@@ -150,7 +156,7 @@ class Worker:
     ) -> Judgement:
         """Raises Inconclusive."""
         started, seconds = time.monotonic(), min(JUDGE_SECONDS, self.session.time_left())
-        evaluator = Evaluator(self._run_alone, seconds, self.loop_seconds, rounding)
+        evaluator = Evaluator(self._run_alone, seconds, self.loop_seconds, rounding, self.device)
         try:
             expected = evaluator.run(case, keep)
         except TooSlow:
@@ -199,7 +205,8 @@ class Worker:
                 patience += 10 * judgement.seconds
             outputs = self.with_program("execute", case.program, case.inputs, timeout=patience)
         except CallFailed as failure:
-            if isinstance(failure, Raised) and failure.is_refusal:
+            is_about_gpu = self.device != "cpu" and _NO_ROOM_ON_GPU.search(str(failure))
+            if is_about_gpu or (isinstance(failure, Raised) and failure.is_refusal):
                 raise Inconclusive(f"could not be replayed ({failure.verdict.detail})") from None
             if isinstance(failure, Hung) and judgement and judgement.may_be_endless:
                 raise Inconclusive("a loop that may be endless") from None

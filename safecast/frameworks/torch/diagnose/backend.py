@@ -37,14 +37,14 @@ _TOLERANCES = (None, 1e-4, 1e-12)
 
 class TorchBackend(Backend[Program]):
     framework = "torch"
-    compiler = "PyTorch on CPU"
+    compiler = "PyTorch on {device}"
     tracker = Tracker(
         "https://github.com/pytorch/pytorch/issues", "🐛 Describe the bug", "Versions"
     )
 
     @property
     def worker(self) -> Worker:
-        return Worker(self.session, self.settings)
+        return Worker(self.session, self.settings, self.device)
 
     @staticmethod
     def record(recorder: Recorder) -> None:
@@ -158,7 +158,7 @@ class TorchBackend(Backend[Program]):
         types = [f"# {name}: {x.memory.dtype}{list(x.shape)}" for name, x in operands]
         return Description(
             listing="\n".join([*reproducer.inputs, *program.body]),
-            reproducer=reproducer.script(failure, symptom, is_random),
+            reproducer=reproducer.script(failure, symptom, is_random, self.device),
             environment={"torch": adapters()["torch"].installed_version()},
             types="\n".join([*types, *program.body]),
             is_private=shrink_inputs.holds_users_data(case),

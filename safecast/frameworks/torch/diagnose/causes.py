@@ -20,9 +20,14 @@ _BACKENDS = {
 
 def causes(worker: Worker, case: TorchCase) -> Iterator[Cause]:
     if not case.program.is_compiled:
-        kernel = f"the CPU kernel of {case.program.steps[-1].op}"
-        yield Cause("oneDNN", code="import torch; torch.backends.mkldnn.enabled = False")
-        yield Cause(f"the vector code in {kernel}", variables={"ATEN_CPU_CAPABILITY": "default"})
+        kernel = f"the {worker.device.upper()} kernel of {case.program.steps[-1].op}"
+        if worker.device == "cuda":
+            yield Cause("cuDNN", code="import torch; torch.backends.cudnn.enabled = False")
+        else:
+            yield Cause("oneDNN", code="import torch; torch.backends.mkldnn.enabled = False")
+            yield Cause(
+                f"the vector code in {kernel}", variables={"ATEN_CPU_CAPABILITY": "default"}
+            )
         yield Cause(kernel, "nothing is compiled, and float64 gives another result")
         return
     cures = {name: worker.passes(case, name) for name in _BACKENDS}

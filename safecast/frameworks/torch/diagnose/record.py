@@ -14,13 +14,14 @@ import torch
 
 from safecast.diagnose.recorder import ProgramHandle, Recorder
 from safecast.diagnose.recording import COMPILING
-from safecast.frameworks.torch import private, tap
+from safecast.frameworks.torch import devices, private, tap
 from safecast.frameworks.torch.ir.calls import flattened, op_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run import graph, kernels, reader
 from safecast.frameworks.torch.run.program import Program, Statement
 from safecast.frameworks.torch.run.snapshot import is_ordinary
 from safecast.frameworks.torch.run.tensors import packed
+from safecast.guard.settings import why_unguarded
 from safecast.guard.user_line import calling_line
 
 
@@ -63,7 +64,7 @@ def _busy(
 
 
 def attach(recorder: Recorder) -> None:
-    tap.attach(functools.partial(_compile, recorder), recorder.skip_program)
+    tap.attach(functools.partial(_compile, recorder), recorder.skip_program, recorder.devices)
     if hasattr(private.DispatchMode, "ignore_compile_internals"):
         KernelTap(recorder).__enter__()
     else:  # Dynamo would compile nothing under it
@@ -82,13 +83,15 @@ def _compile(recorder: Recorder, request: tap.CompileRequest) -> private.Functio
         handle = recorder.program(private.compiled_name(), b"", {})
         recorder.skip(handle, COMPILING, str(reason))
         return request.build()
-    handle = recorder.program(private.compiled_name(), pickle.dumps(text.program), {})
+    handle = recorder.program(
+        private.compiled_name(), pickle.dumps(text.program), {"device": request.device.type}
+    )
     _save(recorder, handle, 1, "inputs", inputs, lambda: text.case(inputs))
     with _busy(recorder, handle, COMPILING, private.is_meant_for_dynamo):
         compiled = request.build()
 
     def call(*arguments: Any) -> Any:
-        if private.has_fake(arguments):
+        if private.has_fake(arguments) or devices.is_capturing(request.device):
             return compiled(*arguments)
         number = next(handle.calls)
         if number > 1 and recorder.is_sampled(number):
@@ -129,11 +132,18 @@ class KernelTap(private.DispatchMode):  # type: ignore[misc]
         tensors = [x for x in values if torch.is_tensor(x)]
         if not (tensors and kernels.computes(op) and all(map(is_ordinary, tensors))):
             return op(*args, **options)
-        key = (os.getpid(), op, *map(kernels.kind_of, values))
+        device = devices.device_of(tensors)
+        if reason := why_unguarded(device.type, recorder.devices):
+            recorder.skip_program("", f"each eager kernel, as {reason}")
+        if reason or devices.is_capturing(device):
+            return op(*args, **options)
+        key = (os.getpid(), op, device.type, *map(kernels.kind_of, values))
         if key not in self._handles:
             size = max(tensors, key=torch.numel).shape
             outline = Program((), (Statement(op_name(op), "", shape=tuple(size)),), ())
-            self._handles[key] = recorder.program(op_name(op), pickle.dumps(outline), {})
+            self._handles[key] = recorder.program(
+                op_name(op), pickle.dumps(outline), {"device": device.type}
+            )
         handle = self._handles[key]
         number = next(handle.calls)
         if recorder.is_sampled(number):

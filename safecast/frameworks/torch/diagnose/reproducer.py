@@ -65,12 +65,12 @@ class Reproducer:
         steps = tuple(replace(step, code=renamed(step.code, wide)) for step in program.steps)
         return replace(program, steps=steps)
 
-    def script(self, failure: Verdict, symptom: str, is_random: bool) -> str:
+    def script(self, failure: Verdict, symptom: str, is_random: bool, device: str) -> str:
         program = self.case.program
         functions = [program.helpers, program.function()]
         if not program.is_compiled:
             functions.append(self._reference().function("reference"))
-        run = textwrap.indent("\n".join(self._run(failure)), "    ")
+        run = textwrap.indent("\n".join(self._run(failure, device)), "    ")
         check = "\n".join(self._check(failure, is_random))
         body = "\n".join([*filter(None, functions), f"def run(function):\n{run}\n", check])
         needed = [
@@ -79,9 +79,13 @@ class Reproducer:
         numbers = {old: f"v{n}" for n, old in enumerate(values_in(body))}
         return "\n".join([f"# {symptom}", *needed, "", renamed(body, numbers), ""])
 
-    def _run(self, failure: Verdict) -> Iterator[str]:
+    def _run(self, failure: Verdict, device: str) -> Iterator[str]:
         program, leaves = self.case.program, self.differentiated
         operands = operands_of(self.case)
+        if device != "cpu":
+            yield f'torch.set_default_device("{device}")'
+        if program.uses_tf32:
+            yield "torch.backends.cuda.matmul.allow_tf32 = True"
         yield "torch.manual_seed(0)"
         for line in self.inputs:
             x = operands.get(line.partition(" ")[0])
@@ -90,7 +94,7 @@ class Reproducer:
         for name, x in operands.items():
             if x.static_axes and program.is_dynamic:
                 yield f"torch._dynamo.mark_static({name}, {list(x.static_axes)})"
-        casting = f'torch.autocast("cpu", torch.{program.autocast})(function)'
+        casting = f'torch.autocast("{device}", torch.{program.autocast})(function)'
         call = f"{casting if program.autocast else 'function'}({', '.join(program.params)})"
         changed = list(operands) if any(step.has_effect for step in program.steps) else []
         if any(mismatch.aspect == "aliasing" for mismatch in failure.mismatches):

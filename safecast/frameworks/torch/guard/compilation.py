@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,11 +17,10 @@ from safecast._events import warn_unguarded
 from safecast.adapter import Guard, Where
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.opaque_ops import OpaqueOp
-from safecast.frameworks.torch.guard.stages import EAGER_STAGES, Stages, remedy_of
+from safecast.frameworks.torch.guard.stages import EAGER_STAGES, Stages, active_rules, remedy_of
 from safecast.frameworks.torch.ir.fx_view import (
     FxView,
     graph_modules,
-    is_on_cpu,
     line_of,
     node_name,
 )
@@ -47,6 +46,8 @@ class Compilation:
     module: GraphModule
     cures: bool
     users_options: Mapping[str, Any]
+    devices: Sequence[str]
+    """Where its ops run, with the CPU last."""
     matches: set[Match] = field(default_factory=set)
     opaque_ops: set[OpaqueOp] = field(default_factory=set)
     is_tracing: bool = True
@@ -71,8 +72,7 @@ class Compilation:
         self.kernels: Stages | None = None
         """The rules of the eager stages, if the code will call kernels past the dispatcher."""
         if private.inductor_option("cpp_wrapper", self.users_options) or private.is_ahead_of_time():
-            rules = self.guard.active_rules(self.guard.facts())
-            self.kernels = Stages(self.guard, rules, EAGER_STAGES)
+            self.kernels = Stages(self.guard, active_rules(self.guard), EAGER_STAGES)
         prints = (stages.fingerprint for stages in (self.stages, self.kernels) if stages)
         kind = "cured" if self.cures else "bare"
         self.tag = f"{torch.compiler.config.cache_key_tag}+safecast-{'-'.join(prints)}-{kind}"
@@ -95,12 +95,12 @@ class Compilation:
             self.is_tracing = before
             CURRENT.reset(token)
 
-    def find(self, stage: str, graph: GraphView, trace: Callable[[Any], Any]) -> list[Any]:
+    def find(
+        self, stage: str, graph: GraphView, trace: Callable[[Any], Any], device: str = "cpu"
+    ) -> list[Any]:
         """Notes the graph's matches, and gives those to cure: (op, rule). `trace` is of an op."""
         stages = self.kernels if self.kernels and stage in EAGER_STAGES else self.stages
-        matches = stages[stage].find(graph)
-        if isinstance(graph, FxView):
-            matches = [(op, rule) for op, rule in matches if is_on_cpu(op)]
+        matches = stages.find(stage, graph, device)
         for op, rule in matches:
             self.matches.add(Match(rule.id, self._sites.get(trace(op), -1)))
         return matches if self.cures else []
@@ -156,7 +156,7 @@ class Compilation:
         new, self._reported = sorted(self.matches - self._reported), set(self.matches)
         for rule in self._rules:
             if sites := [match.site for match in new if match.rule == rule.id]:
-                self.guard.fire(rule, *self._lines(sites))
+                self.guard.fire(rule, *self._lines(sites), device=self.devices[0])
 
     def last_line(self) -> str | None:
         return line_of(next(filter(None, reversed(self._traces)), None))

@@ -13,7 +13,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.guard.compilation import Compilation
 from safecast.frameworks.torch.ir.calls import NO_TENSOR, flattened, truth
 from safecast.frameworks.torch.private import Function
@@ -47,9 +47,8 @@ class ForwardCall:
 
 def watch_calls(compilation: Compilation, compiled: Function, examples: Sequence[Any]) -> Function:
     # Compiled autograd hands over a list, whose tensors the code frees as it goes.
-    if not compilation.stages.of("calls") or any(isinstance(x, list) for x in examples):
-        return compiled
-    if not all(x.device.type == "cpu" for x in examples if torch.is_tensor(x)):
+    has_list = any(isinstance(x, list) for x in examples)
+    if has_list or not compilation.stages.of("calls", compilation.devices[0]):
         return compiled
     watcher = _Watcher(compilation)
     run = compiled
@@ -72,7 +71,7 @@ def _has_tangent(x: Any) -> bool:
 class _Watcher:
     def __init__(self, compilation: Compilation) -> None:
         self.compilation = compilation
-        self.autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+        self.autocasts = devices.autocasts()
         self.outputs: dict[int, tuple[int, bool]] = {}
         """For each result of the autograd node: the graph's output, and if it is its base."""
         self._tensors: list[int] | None = None
@@ -81,9 +80,9 @@ class _Watcher:
     def due(self, op: str, **attributes: bool) -> list[Rule]:
         """Fires the rules that match, and gives those to apply."""
         view = SingleOp(op, NO_TENSOR, (), {name: truth(x) for name, x in attributes.items()})
-        compilation = self.compilation
-        rules = [rule for _, rule in compilation.stages["calls"].find(view)]
-        return [rule for rule in rules if compilation.guard.fire(rule, compilation.last_line)]
+        compilation, device = self.compilation, self.compilation.devices[0]
+        rules = [rule for _, rule in compilation.stages.find("calls", view, device)]
+        return [r for r in rules if compilation.guard.fire(r, compilation.last_line, device=device)]
 
     def train(self, compiled: Function, *inputs: Any) -> Any:
         first = private.next_autograd_number()

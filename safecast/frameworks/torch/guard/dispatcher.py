@@ -1,4 +1,4 @@
-"""Stands in front of the CPU kernels that active rules name or the self-check watches.
+"""Stands in front of the kernels that active rules name or the self-check watches.
 
 Wrapping `torch.fmod` and the like would be cheaper, but it would miss methods, names bound earlier,
 TorchScript, the calls of compiled graphs, and those that autograd makes itself.
@@ -72,12 +72,12 @@ class Dispatcher:
             if threading.active_count() == 1:
                 self.unregister_idle()
 
-    def watch(self, op: Operator, watcher: Watcher | None) -> None:
+    def watch(self, place: Place, watcher: Watcher | None) -> None:
         """It may register a kernel, as `unregister_idle` removes some. For both, no other thread
         must be entering that op: the dispatcher's table has no lock."""
         with self._lock:
-            if watcher or (op, CPU_KEY) in self._slots:
-                self._registered(op, CPU_KEY).watcher = watcher
+            if watcher or place in self._slots:
+                self._registered(*place).watcher = watcher
 
     def unregister_idle(self) -> None:
         with self._lock:
@@ -90,14 +90,19 @@ class Dispatcher:
 
     def _fronts(self, guard: Guard, stages: Stages) -> dict[Place, tuple[Screen, Function]]:
         fronts: dict[Place, tuple[Screen, Function]] = {}
-        for name in sorted(stages.ops("kernels")):
-            for op, pure in forms_of(name):
-                behind = self._slot(op, CPU_KEY).behind, self._slot(pure, CPU_KEY).behind
-                kernel = GuardedKernel(guard, stages, name, op, pure, *behind)
-                fronts[op, CPU_KEY] = kernel.screen, _on_cpu(kernel.run, behind[0])
-        if not stages.of("convolution"):
+        for device in stages.by_device:
+            if (key := private.key_of(device)) is None:
+                continue
+            for name in sorted(stages.ops("kernels", device)):
+                for op, pure in forms_of(name, device):
+                    behind = self._slot(op, key).behind, self._slot(pure, key).behind
+                    kernel = GuardedKernel(guard, stages, device, name, op, pure, *behind)
+                    fronts[op, key] = kernel.screen, _on_cpu(kernel.run, behind[0])
+        if not stages.of("convolution", "cpu"):
             return fronts
-        padding = Padding(lambda x: any(guard.fire(r) for _, r in stages["convolution"].find(x)))
+        padding = Padding(
+            lambda x: any(guard.fire(rule) for _, rule in stages.find("convolution", x, "cpu"))
+        )
         for op, key, layer in padding.layers():
             slot = self._slot(op, key)
             below = _Slot(slot.behind, fronts.get((op, key))).call

@@ -23,12 +23,13 @@ _MOST_SIGNATURES = 1024
 _NON_FINITE = "finite", frozenset({"false"})
 
 
-def forms_of(name: str) -> Iterator[tuple[Any, Any]]:
+def forms_of(name: str, device: str) -> Iterator[tuple[Any, Any]]:
     """Each form of an op that has a kernel, in place and `out=` too, with the form that returns a
     new tensor. The others are written in terms of these."""
     forms = [*private.overloads(name), *private.overloads(f"{name}_")]
-    ops = [op for op in forms if private.has_kernel(op, "CPU")]
+    ops = [op for op in forms if private.has_kernel(op, device.upper())]
     ops = forms[:1] if all(private.schema(op).is_mutable for op in ops) else ops
+    ops = [op for op in ops if private.can_run_on(op, device.upper())]
     pure = {inputs_of(op): op for op in ops if not private.schema(op).is_mutable}
     return ((op, pure[inputs_of(op)]) for op in ops if inputs_of(op) in pure)
 
@@ -59,20 +60,24 @@ class GuardedKernel:
         self,
         guard: Guard,
         stages: Stages,
+        device: str,
         name: str,
         op: Operator,
         pure: Any,
         behind: Function,
         behind_pure: Function,
     ) -> None:
-        self._guard, self._stages, self._name = guard, stages, name
+        self._guard, self._stages, self._device, self._name = guard, stages, device, name
         self._op, self._pure, self._behind, self._behind_pure = op, pure, behind, behind_pure
         self._outs = outs_of(op)
-        named = [(r, p) for r in stages.of("kernels") for p in r.match if name in p.ops]
+        named = [(r, p) for r in stages.of("kernels", device) for p in r.match if name in p.ops]
         screens = list({SCREENS[rule.remedy.name]: None for rule, _ in named})
         self.screen: Screen = functools.reduce(_either, screens)
         self._reads_data = any(_reads_data(pattern) for _, pattern in named)
-        self._needs_non_finite = all(_NON_FINITE in pattern.attrs for _, pattern in named)
+        # To read a GPU's result would wait for it.
+        self._needs_non_finite = device == "cpu" and all(
+            _NON_FINITE in pattern.attrs for _, pattern in named
+        )
         self._healthy: set[Any] = set()
 
     def run(self, keys: Any, *arguments: Any, **options: Any) -> Any:
@@ -85,7 +90,7 @@ class GuardedKernel:
             given = named_arguments(self._op, arguments, options)
             given = {name: x for name, x in given.items() if name not in self._outs}
             rules = self._match(given)
-            if cures := [rule for rule in rules if self._guard.fire(rule)]:
+            if cures := [rule for rule in rules if self._guard.fire(rule, device=self._device)]:
                 return self._cured(cures, given, keys, arguments, options)
             if signature and not rules and len(self._healthy) < _MOST_SIGNATURES:
                 self._healthy.add(signature)
@@ -105,7 +110,8 @@ class GuardedKernel:
 
     def _match(self, given: Arguments) -> list[Rule]:
         with fail_open(f"this call of {self._name}"):
-            return [rule for _, rule in self._stages["kernels"].find(Call(self._name, given))]
+            call = Call(self._name, given)
+            return [rule for _, rule in self._stages.find("kernels", call, self._device)]
         return []
 
     def _cured(

@@ -17,7 +17,7 @@ from safecast.frameworks.torch.guard.stages import stage_of
 from safecast.frameworks.torch.ir.calls import Call
 from safecast.frameworks.torch.ir.fx_view import FxView
 from safecast.frameworks.torch.vocabulary import OPS, WIDENED
-from safecast.host import detect
+from safecast.host import detect, target_device
 from safecast.table import Facts, Pattern, Rule
 from safecast.table.graph import GraphView
 from safecast.table.match import Matcher
@@ -41,16 +41,20 @@ class _WatchingGuard:
 
     def __init__(self, more_ops: Iterable[str]) -> None:
         self._ops = (*OPS, *more_ops)
+        self.devices = (target_device(),)
         self.graphs: list[GraphView] = []
         shipped = table.load(vocabularies()).of("torch")
         self._rules = tuple(
             rule
             for rule in shipped
-            if stage_of(rule) in ("calls", "kernels", "loops")
-            or any(probe.get("corrupts_memory") for probe in rule.probes)
+            if rule.can_be_probed_on(target_device())
+            and (
+                stage_of(rule) in ("calls", "kernels", "loops")
+                or any(probe.get("corrupts_memory") for probe in rule.probes)
+            )
         )
 
-    def facts(self) -> Facts:
+    def facts(self, device: str = "cpu") -> Facts:
         framework = adapters()["torch"]
         return framework.describe(detect(), framework.installed_version() or "0")
 
@@ -70,7 +74,7 @@ class _WatchingGuard:
     def matcher(self, rules: Iterable[Rule]) -> Matcher:
         return _Noting(rules, self.graphs)
 
-    def fire(self, rule: Rule, *sites: Where | None) -> bool:
+    def fire(self, rule: Rule, *sites: Where | None, device: str = "cpu") -> bool:
         return True
 
     def refuse(self, rule: Rule, advice: str, where: Where | None) -> None:

@@ -14,13 +14,17 @@ from safecast.adapter import Guard
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.facts import FAST_MATH
 from safecast.frameworks.torch.guard.dispatcher import DISPATCHER
-from safecast.frameworks.torch.guard.stages import COMPILE_STAGES, EAGER_STAGES, Stages
+from safecast.frameworks.torch.guard.stages import (
+    COMPILE_STAGES,
+    EAGER_STAGES,
+    Stages,
+    active_rules,
+)
 from safecast.frameworks.torch.private import Function
 
 
 def attach(guard: Guard) -> Callable[[], None]:
-    now = guard.facts()
-    rules = guard.active_rules(now)
+    now, rules = guard.facts(), active_rules(guard)
     with contextlib.ExitStack() as undo:
         undo.callback(DISPATCHER.remove)
         DISPATCHER.apply(guard, Stages(guard, rules, EAGER_STAGES))
@@ -37,7 +41,7 @@ def _follow_fast_math(guard: Guard, undo: contextlib.ExitStack) -> None:
     def set_and_follow(original: Function, *arguments: Any, **options: Any) -> None:
         original(*arguments, **options)
         with fail_open("torch"):
-            DISPATCHER.apply(guard, Stages(guard, guard.active_rules(guard.facts()), EAGER_STAGES))
+            DISPATCHER.apply(guard, Stages(guard, active_rules(guard), EAGER_STAGES))
 
     with contextlib.suppress(AttributeError):  # before 2.9, nothing can switch it at run time
         undo.callback(private.wrap(private.SET_PRECISION, set_and_follow))

@@ -22,7 +22,7 @@ from safecast.frameworks.torch.guard.compiled_calls import watch_calls
 from safecast.frameworks.torch.guard.remedies.source import while_overlap_holds
 from safecast.frameworks.torch.guard.remedies.writes import with_results_attached
 from safecast.frameworks.torch.guard.stages import Stages
-from safecast.frameworks.torch.ir.fx_view import graph_modules, runs_on_cpu
+from safecast.frameworks.torch.ir.fx_view import devices_of, graph_modules
 from safecast.frameworks.torch.ir.source_graph import SourceGraph
 from safecast.frameworks.torch.private import Function
 
@@ -43,9 +43,10 @@ def _compile(guard: Guard, stages: Stages, original: Function, *given: Any, **op
         module, inputs = call.args[:2]
         if outer is None or outer.module is not module:  # it calls itself to apply its options
             outer = None
-            if runs_on_cpu(module, inputs):
+            devices = [device.type for device in devices_of(module, inputs)]
+            if any(map(stages.by_device.get, devices)):
                 patches = call.arguments["config_patches"] or {}
-                compilation = Compilation(guard, stages, module, guard.cures, patches)
+                compilation = Compilation(guard, stages, module, guard.cures, patches, devices)
     if compilation is None:
         return _compile_within(outer, original, *given, **options)
     try:

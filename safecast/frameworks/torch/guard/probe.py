@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from safecast._errors import KnownFaultError, SafecastError
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.guard import probe_language
 from safecast.frameworks.torch.guard.convolutions import convolution_graph
 from safecast.frameworks.torch.guard.graph_capture import graphs_seen
@@ -34,10 +34,11 @@ Probe = Mapping[str, Any]
 
 
 def run_probe(probe: Probe) -> str | None:
-    if _is_convolution(probe):
-        return _run_convolution(probe)
-    with _settings(probe):
-        return _run_program(probe)
+    with devices.on_target():
+        if _is_convolution(probe):
+            return _run_convolution(probe)
+        with _settings(probe):
+            return _run_program(probe)
 
 
 def probe_graphs(probe: Probe) -> list[GraphView]:
@@ -96,7 +97,7 @@ def _run_program(probe: Probe, route: Callable[[Any], Any] | None = None) -> str
     else:
         tested = _compiled(plain, probe) if probe.get("compiled", True) else plain
     if "autocast" in probe:
-        casting = torch.autocast("cpu", getattr(torch, probe["autocast"]))
+        casting = torch.autocast(devices.target().type, getattr(torch, probe["autocast"]))
         plain, tested = casting(plain), casting(tested)
     if "usage" in probe:
         plain, tested = (functools.partial(USAGES[probe["usage"]], f) for f in (plain, tested))

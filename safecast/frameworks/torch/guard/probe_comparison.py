@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safecast.frameworks.torch import devices
 from safecast.frameworks.torch.guard.probe_language import distinct
 from safecast.frameworks.torch.ir.calls import flattened
 from safecast.judge.tolerance import TOLERANCES
@@ -43,7 +44,7 @@ def observe(function: Callable[..., Any], inputs: Sequence[Any], *, gradient: bo
     copies = [_copy(x, storages) if torch.is_tensor(x) else x for x in inputs]
     floats = [x for x in copies if gradient and torch.is_tensor(x) and x.is_floating_point()]
     leaves = [x.requires_grad_() for x in floats]
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), devices.keeping_random_state(devices.target()):
         results = flattened([function(*copies)])
         if not leaves:
             return Observed(results, copies, [])
@@ -54,7 +55,8 @@ def observe(function: Callable[..., Any], inputs: Sequence[Any], *, gradient: bo
 
 def _copy(tensor: Tensor, storages: dict[int, Any]) -> Any:
     storage = tensor.untyped_storage()
-    storage = storages.setdefault(storage.data_ptr(), storage.clone())
+    copy = tensor.new_empty(0, dtype=torch.uint8).set_(storage).clone()
+    storage = storages.setdefault(storage.data_ptr(), copy.untyped_storage())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 

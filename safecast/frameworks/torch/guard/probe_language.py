@@ -73,13 +73,16 @@ _OPERATORS: Mapping[type, Callable[..., Any]] = {
 
 def integers(*shape: int, seed: int = 0) -> Any:
     """From -4 to 4, as float32. Every float holds them, and sums of them are exact."""
-    return torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(seed)).float()
+    drawn = torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return drawn.to(torch.get_default_device(), torch.float32)
 
 
 def distinct(*shape: int) -> Any:
     """0, 1, 2 and so on, shuffled, as float32."""
-    order = torch.randperm(math.prod(shape), generator=torch.Generator().manual_seed(0))
-    return order.float().reshape(shape)
+    order = torch.randperm(
+        math.prod(shape), generator=torch.Generator().manual_seed(0), device="cpu"
+    )
+    return order.to(torch.get_default_device(), torch.float32).reshape(shape)
 
 
 def repeated(*values: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 
 from safecast.adapter import Guard
 from safecast.frameworks.torch import private
+from safecast.frameworks.torch.devices import device_of
 from safecast.frameworks.torch.guard.compilation import Compilation
 from safecast.frameworks.torch.guard.compiled_calls import watch_calls
 from safecast.frameworks.torch.guard.stages import Stages
@@ -26,12 +27,14 @@ class _WithoutGraph(Compilation):
 
 def watch_saved(guard: Guard, stages: Stages, loaded: Function) -> Function:
     empty = torch.fx.GraphModule({}, torch.fx.Graph())
-    compilation = _WithoutGraph(guard, stages, empty, guard.cures, {})
     watched: Function | None = None
 
     def call(*inputs: Any) -> Any:
         nonlocal watched
-        watched = watched or watch_calls(compilation, loaded, inputs)
+        if watched is None:
+            devices = [device_of(inputs).type]
+            compilation = _WithoutGraph(guard, stages, empty, guard.cures, {}, devices)
+            watched = watch_calls(compilation, loaded, inputs)
         return watched(*inputs)
 
     return private.in_place_of(loaded, call)

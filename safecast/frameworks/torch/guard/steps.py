@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from safecast.frameworks.torch import private
+from safecast.frameworks.torch.devices import device_of
 from safecast.frameworks.torch.guard.compilation import CURRENT, Compilation
 from safecast.frameworks.torch.guard.remedies.graph import (
     conceal_again,
@@ -64,9 +65,11 @@ def _is_to_stay_whole(
 ) -> bool:
     with compilation.fail_open():
         call = Call(op_name(op), named_arguments(op, arguments, options))
-        if private.decomposes(mode, op) and all(x.device.type == "cpu" for x in call.tensors):
+        if private.decomposes(mode, op):
             trace = torch.fx.traceback.get_current_meta().get("stack_trace")
-            return bool(compilation.find("whole", call, lambda _: trace))
+            return bool(
+                compilation.find("whole", call, lambda _: trace, device_of(call.tensors).type)
+            )
     return False
 
 

@@ -18,7 +18,7 @@ from safecast.frameworks.torch.guard.remedies.graph import replace_by_trace
 from safecast.frameworks.torch.guard.stages import is_matched_in
 from safecast.frameworks.torch.ir.aten_graph import AtenGraph
 from safecast.frameworks.torch.ir.calls import named_arguments, op_name
-from safecast.frameworks.torch.ir.fx_view import example, node_name
+from safecast.frameworks.torch.ir.fx_view import device_type_of, example, node_name
 from safecast.table import Rule
 from safecast.table.graph import SingleOp
 
@@ -36,12 +36,12 @@ def inline_pointwise_bodies(compilation: Compilation, module: Any) -> None:
 
 def cure_kernel_calls(compilation: Compilation, module: Any) -> None:
     assert compilation.kernels is not None
-    named = compilation.kernels.ops("kernels")
+    named = functools.cache(functools.partial(compilation.kernels.ops, "kernels"))
     for node in list(module.graph.nodes):
         name = op_name(KERNELS[node.target]) if node.target in KERNELS else ""
         if name.startswith("_foreach_"):
             raise NotImplementedError(f"a C++ wrapper crashes when it calls {name}")
-        if name in named:
+        if name and name in named(device_type_of(node)):
             _replace_by_formula(node)
     rules: dict[Any, list[Rule]] = {}
     for node, rule in compilation.find_in("kernels", functools.partial(AtenGraph, module.graph)):
@@ -56,7 +56,8 @@ def cure_kernel_calls(compilation: Compilation, module: Any) -> None:
 
 
 def _is_due(compilation: Compilation, node: Any, view: SingleOp) -> bool:
-    return bool(compilation.find("convolution", view, lambda _: node.meta.get("stack_trace")))
+    trace = node.meta.get("stack_trace")
+    return bool(compilation.find("convolution", view, lambda _: trace, device_type_of(node)))
 
 
 def _call_cured(op: Any, rules: list[Rule], *arguments: Any, **options: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from safecast.frameworks.torch import private
-from safecast.frameworks.torch.vocabulary import ARGUMENTS
+from safecast.frameworks.torch.vocabulary import ARGUMENTS, KEY_TILE
 from safecast.table.graph import UNKNOWN, Attribute
 from safecast.table.model import DYNAMIC, TensorType
 
@@ -40,6 +40,16 @@ def named_arguments(
 ) -> dict[str, Any]:
     names, defaults = _parameters(op)
     return {**defaults, **dict(zip(names, arguments, strict=False)), **options}
+
+
+def may_draw(op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    """The fused kernels of attention and of RNNs have the tag even without dropout."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    if "attention" not in op_name(op) and "rnn" not in op_name(op):
+        return True
+    given = named_arguments(op, arguments, options)
+    return bool(given.get("dropout_p") or given.get("dropout"))
 
 
 @functools.cache
@@ -245,6 +255,28 @@ def _first_magnitude(call: Call) -> Attribute:
     return [UNKNOWN if found is None else found]
 
 
+def _mask_span(call: Call) -> Attribute:
+    bias = call.arguments.get("attn_bias")
+    return () if bias is None else as_attribute(bias.shape[-2] * bias.stride(-2))
+
+
+def _right_hand_sides(call: Call) -> Attribute:
+    sides = call.arguments.get("B")
+    if sides is None or max(x.dim() for x in call.tensors) < 3:
+        return ()
+    return as_attribute(sides.shape[-1 if call.arguments.get("left", True) else -2])
+
+
+def _upsampled_size(call: Call) -> Attribute:
+    sides = call.arguments.get("output_size")
+    return as_attribute(math.prod((*call.tensors[0].shape[:2], *sides))) if sides else ()
+
+
+def _last_tile(call: Call) -> Attribute:
+    key = call.arguments.get("key")
+    return () if key is None else as_attribute(key.shape[-2] % KEY_TILE)
+
+
 _ATTRIBUTES: Mapping[str, Callable[[Call], Attribute]] = {
     "layout": lambda call: [word for tensor in call.tensors[:1] for word in _layout(tensor)],
     "layouts": lambda call: [word for tensor in call.tensors for word in _layout(tensor)],
@@ -266,4 +298,8 @@ _ATTRIBUTES: Mapping[str, Callable[[Call], Attribute]] = {
     "magnitude": _first_magnitude,
     "quotient": _headroom,
     "shuffles": _shuffles,
+    "last_tile": _last_tile,
+    "mask_span": _mask_span,
+    "right_hand_sides": _right_hand_sides,
+    "upsampled_size": _upsampled_size,
 }

@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from safecast.frameworks.torch import private
+from safecast.frameworks.torch.devices import CPU, device_of
 from safecast.frameworks.torch.ir.calls import Call, flattened, named_arguments, op_name, type_of
 from safecast.guard.user_line import user_line
 from safecast.table.graph import Attribute
@@ -41,16 +42,18 @@ def _tensors(values: Any) -> list[Any]:
     return [x for x in flattened(example(list(values))) if torch.is_tensor(x)]
 
 
-def is_on_cpu(node: Node) -> bool:
+def device_type_of(node: Node) -> str:
     """By its result, or if that is no tensor, by its operands."""
-    return all(x.device.type == "cpu" for x in _tensors([node]) or _tensors(node.all_input_nodes))
+    if node_name(node) == "_enter_autocast":
+        return str(node.args[0])
+    return str(device_of(_tensors([node]) or _tensors(node.all_input_nodes)).type)
 
 
-def runs_on_cpu(module: GraphModule, inputs: Sequence[Any]) -> bool:
-    """True if any of it does. Beside another device, scalars do not count."""
+def devices_of(module: GraphModule, inputs: Sequence[Any] = ()) -> list[torch.device]:
+    """Where its ops run, with the CPU last. Beside another device, scalars do not count."""
     tensors = _tensors([*inputs, *module.graph.nodes])
-    ours = [x for x in tensors if x.device.type == "cpu"]
-    return len(ours) == len(tensors) or any(x.dim() for x in ours)
+    found = dict.fromkeys(x.device for x in tensors if x.dim() or not x.is_cpu)
+    return sorted(found, key=CPU.__eq__) or [CPU]
 
 
 def graph_modules(module: GraphModule) -> Iterator[Any]:

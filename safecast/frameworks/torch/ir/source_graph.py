@@ -11,8 +11,9 @@ import torch
 from torch.fx import Node
 
 from safecast.frameworks.torch import private
+from safecast.frameworks.torch.devices import autocasts
 from safecast.frameworks.torch.ir.calls import flattened, truth
-from safecast.frameworks.torch.ir.fx_view import FxView, example, node_name
+from safecast.frameworks.torch.ir.fx_view import FxView, device_type_of, example, node_name
 from safecast.table.graph import UNKNOWN, Attribute
 
 _IN_PLACE_OPERATORS = frozenset({
@@ -43,8 +44,7 @@ def storage_of(node: Node) -> Any:
 class SourceGraph(FxView):
     def __init__(self, graph: Any) -> None:
         super().__init__(graph)
-        is_casting = torch.is_autocast_enabled("cpu")
-        self._autocast = torch.get_autocast_dtype("cpu") if is_casting else None
+        self._autocasts = autocasts()
         inputs = graph.find_nodes(op="placeholder")
         sharers = Counter(map(storage_of, inputs))
         written = {storage_of(target) for _, target in self._writes} - {None}
@@ -59,7 +59,8 @@ class SourceGraph(FxView):
         if name == "returns_input":
             return truth(self._returns_input(op))
         if name == "leaves_autocast":
-            return truth(self._autocast and _leaves_autocast(op, self._autocast))
+            dtype = self._autocasts.get(device_type_of(op))
+            return truth(dtype and _leaves_autocast(op, dtype))
         if name == "shares_writes":
             return truth(self._shares_writes(op))
         if name == "needs_gradient":

@@ -19,12 +19,11 @@ from safecast._errors import error_summary
 from safecast.adapter import Adapter
 from safecast.frameworks.torch import private, tap
 from safecast.frameworks.torch.facts import VARIABLES
-from safecast.frameworks.torch.ir.calls import flattened, op_name
+from safecast.frameworks.torch.ir.calls import flattened, may_draw, op_name
 from safecast.frameworks.torch.private import Function, Operator
 from safecast.frameworks.torch.recording import forms, values
 from safecast.frameworks.torch.run import graph, reader
 from safecast.frameworks.torch.run.backward import BackwardPass, Gradients
-from safecast.frameworks.torch.run.draws import may_draw
 from safecast.frameworks.torch.run.observing import outputs_of
 from safecast.frameworks.torch.run.snapshot import can_copy, written_by
 from safecast.judge import OutputKey
@@ -135,7 +134,8 @@ def _traits(op: Operator) -> _Traits | None:
     if (is_idle and not is_unrecorded) or op.namespace in ("profiler", "prim"):
         return None
     is_copy = name in ("copy_", "clone", "_to_copy")
-    return _Traits(name, not is_unrecorded, bool(_OVERWRITING.search(name)), is_copy, may_draw(op))
+    draws = may_draw(op, (), {})
+    return _Traits(name, not is_unrecorded, bool(_OVERWRITING.search(name)), is_copy, draws)
 
 
 class Recorder:
@@ -211,7 +211,7 @@ class Recorder:
         return is_exact and values.origin_of(stream, source) == OUTSIDE
 
     def _can_see(self, name: str, tensors: Sequence[Any]) -> bool:
-        if all(can_copy(x) and private.has_memory(x) for x in tensors):
+        if all(x.is_cpu and can_copy(x) and private.has_memory(x) for x in tensors):
             return True
         if not (private.has_fake(tensors) or any(x.is_meta for x in tensors)):
             self._writer.skip(name, "its tensors are not all dense and on the CPU")

@@ -175,7 +175,8 @@ def _graph_call(call: RecordedCall) -> tuple[Any, Snapshot, Any]:
     autocast = form["autocast"] and forms.read(
         ["torch", form["autocast"].removeprefix("torch.")], []
     )
-    snapshot = Snapshot(arguments, has_grad=any(form["needs_gradient"]), autocast=autocast)
+    autocasts = {"cpu": autocast} if autocast else {}
+    snapshot = Snapshot(arguments, has_grad=any(form["needs_gradient"]), autocasts=autocasts)
     cotangents = {
         OutputKey(*key): x for key, x in zip(form["cotangents"], inputs[count:], strict=True)
     }

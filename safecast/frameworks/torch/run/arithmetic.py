@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.ir.calls import flattened, op_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.snapshot import address, wide
@@ -79,12 +79,12 @@ def typical(values: Any) -> float:
 
 
 @functools.cache
-def _table() -> Any:
+def _table(device: torch.device) -> Any:
     """Between 1 and 2 in size, so that each moves a value by at least its last place."""
     with torch.inference_mode(False):
         generator = torch.Generator().manual_seed(0)
         draws = torch.rand(_TABLE_LENGTH, generator=generator, dtype=torch.float32, device="cpu")
-        return (2 * draws - 1) + (2 * draws - 1).sign()
+        return ((2 * draws - 1) + (2 * draws - 1).sign()).to(device)
 
 
 class Jitter:
@@ -111,10 +111,12 @@ class Jitter:
             return result
         is_mutable, is_ring = private.schema(op).is_mutable, name in _RING
         is_pointwise = torch.Tag.pointwise in op.tags or name.startswith("_foreach")
+        coarsening = devices.coarsening(name, floats[0]) if floats else 1
         if floats and not (is_pointwise or is_mutable or name.startswith("arg")):
             # Stands for the roundings within a sum, which count where its terms cancel.
             operand = min(floats, key=lambda x: (-x.dim(), x.numel()))
-            moved = self._move(operand.clone(), unless=_is_short(operand) if is_ring else None)
+            unless = _is_short(operand) if is_ring else None
+            moved = self._move(operand.clone(), max(coarsening / 4, 1), unless)
             arguments = [moved if x is operand else x for x in arguments]
         result = op(*arguments, **options)
         given = set() if is_mutable else set(map(address, floats))
@@ -122,7 +124,9 @@ class Jitter:
             if _can_move(value) and address(value) not in given:
                 terms = floats[0].numel() / value.numel() if floats and not is_pointwise else 1
                 growth = max(math.sqrt(terms) / 8, 1) if value.itemsize > 2 else 1
-                self._move(value, growth, unless=_is_short(value) if is_ring else None)
+                self._move(
+                    value, max(growth, coarsening / 4), unless=_is_short(value) if is_ring else None
+                )
                 if floats and COMPOUND.search(name) and floats[0].shape == value.shape:
                     sizes = floats[0].abs().nan_to_num(0, 0, 0)
                     value.add_(self._steps(value).mul_(sizes).to(value.dtype))
@@ -140,7 +144,7 @@ class Jitter:
         size = 2 * size if value.itemsize > 2 else size ** (1 / 3) / 2
         unit = math.copysign(size, self._strength) * torch.finfo(value.dtype).eps
         start = int(torch.randint(_TABLE_LENGTH, (), generator=self._generator, device="cpu"))
-        count, table = value.numel(), _table()
+        count, table = value.numel(), _table(value.device)
         if start + count > _TABLE_LENGTH:
             table = table.repeat((start + count) // _TABLE_LENGTH + 1)
         dtype = torch.promote_types(value.dtype.to_real(), torch.float32)

@@ -85,7 +85,7 @@ class CallJudge:
 
     def try_out(self, function: Callable[..., Any], is_built: bool = False) -> Verdict:
         """Runs it on copies of the arguments. It is built if a call compiles nothing."""
-        draws = Draws(self.snapshot.random_state)
+        draws = Draws(self.snapshot)
         if self.is_random:
             function = functools.partial(draws.within if is_built else draws.lent, function)
         try:
@@ -236,4 +236,5 @@ def is_compilers(error: BaseException) -> bool:
     cause = getattr(error, "inner_exception", error)
     if isinstance(cause, (SafecastError, SafecastWarning, Warning, MemoryError, OSError)):
         return False
-    return type(cause).__name__ != "InvalidCxxCompiler" and "allocate memory" not in str(cause)
+    is_hosts = type(cause).__name__ in ("InvalidCxxCompiler", "OutOfMemoryError", "TritonMissing")
+    return not is_hosts and "allocate memory" not in str(cause)

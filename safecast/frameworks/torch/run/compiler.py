@@ -16,7 +16,7 @@ import torch
 
 from safecast import probing
 from safecast._errors import Inconclusive, error_summary
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.guard import probe
 from safecast.frameworks.torch.run import kernels, tensors
 from safecast.frameworks.torch.run.call_judge import CallJudge, is_compilers
@@ -45,7 +45,10 @@ def under(settings: Settings, name: str, *arguments: Any) -> Any:
 def surroundings(program: Program) -> Iterator[None]:
     torch.compiler.reset()
     torch.set_num_threads(program.threads)
+    if devices.target() != devices.CPU:
+        torch.backends.cuda.matmul.allow_tf32 = program.uses_tf32
     with (
+        devices.on_target(),
         warnings.catch_warnings(),
         private.inductor_settings({"compile_threads": 1}),
         private.autograd_settings(activation_memory_budget=program.memory_budget),
@@ -104,8 +107,9 @@ def compiled(case: TorchCase, backend: str = "inductor", **options: Any) -> Call
 
 
 def snapshot_of(case: TorchCase) -> Snapshot:
-    autocast = case.program.autocast
-    return Snapshot(tensors.unpacked(case), autocast=autocast and getattr(torch, autocast))
+    autocast, device = case.program.autocast, devices.target()
+    autocasts = {device.type: getattr(torch, autocast)} if autocast else {}
+    return Snapshot(tensors.unpacked(case), autocasts=autocasts, device=device)
 
 
 def _judge(case: TorchCase, *, draws_as_inductor: bool = True) -> CallJudge:
@@ -150,9 +154,9 @@ def test_outputs(case: TorchCase, outputs: Sequence[Any]) -> Verdict:
         if judge.is_random:
             return Verdict("unchecked", "its draws are not known")
         values = {
-            OutputKey("result", n): tensors.elements(x.memory).as_strided(
-                x.shape, x.stride, x.offset
-            )
+            OutputKey("result", n): tensors.elements(x.memory)
+            .to(devices.target())
+            .as_strided(x.shape, x.stride, x.offset)
             for n, x in enumerate(outputs)
             if x is not None
         }

@@ -11,16 +11,11 @@ from typing import Any
 
 import torch
 
-from safecast.frameworks.torch import private
-from safecast.frameworks.torch.ir.calls import named_arguments, op_name
+from safecast.frameworks.torch import devices, private
+from safecast.frameworks.torch.ir.calls import may_draw, named_arguments
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.arithmetic import plainly
-
-
-def may_draw(op: Operator) -> bool:
-    """The fused kernels of attention and of RNNs have the tag, but no dropout on the CPU."""
-    is_tagged = torch.Tag.nondeterministic_seeded in op.tags
-    return is_tagged and "attention" not in op_name(op) and "rnn" not in op_name(op)
+from safecast.frameworks.torch.run.snapshot import Snapshot
 
 
 class Draws(private.DispatchMode):  # type: ignore[misc]
@@ -28,16 +23,18 @@ class Draws(private.DispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
-        self.generator = torch.Generator().set_state(state)
+        self._device, self._usual = snapshot.device, devices.generator_of(snapshot.device)
+        self.generator = self._usual.clone_state().set_state(snapshot.random_state)
 
     def __torch_dispatch__(
         self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if not private.is_operator(op):  # a checkpoint's, which saves the generator's state
             return self.lent(op, *args, **kwargs or {})
-        return self.draw(op, args, kwargs or {}) if may_draw(op) else op(*args, **kwargs or {})
+        options = kwargs or {}
+        return self.draw(op, args, options) if may_draw(op, args, options) else op(*args, **options)
 
     def draw(
         self,
@@ -48,6 +45,9 @@ class Draws(private.DispatchMode):  # type: ignore[misc]
     ) -> Any:
         if named_arguments(op, arguments, options).get("generator") is not None:
             return compute(op, arguments, options)
+        place = torch.device(options.get("device") or devices.device_of(arguments))
+        if place.type != self._device.type:
+            raise NotImplementedError("it draws random numbers on a second device")
         if overload := _with_generator(op):
             return compute(overload, arguments, {**options, "generator": self.generator})
         return self.lent(compute, op, arguments, options)
@@ -58,10 +58,10 @@ class Draws(private.DispatchMode):  # type: ignore[misc]
 
     def lent(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         """For what can take no generator: torch's own is in our state for this one call."""
-        with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(self.generator.get_state())
+        with devices.keeping_random_state(self._device):
+            self._usual.set_state(self.generator.get_state())
             result = function(*arguments, **options)
-            self.generator.set_state(torch.get_rng_state())
+            self.generator.set_state(self._usual.get_state())
         return result
 
 

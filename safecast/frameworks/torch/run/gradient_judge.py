@@ -10,13 +10,12 @@ import torch
 from torch.fx import GraphModule
 
 from safecast._errors import error_summary
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.run.backward import Gradients
 from safecast.frameworks.torch.run.call_judge import CallJudge
 from safecast.frameworks.torch.run.observing import outputs_of, zeros_for
 from safecast.frameworks.torch.run.snapshot import Snapshot, is_large_parameter
 from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict, undecided_in
-from safecast.self_check.limits import Limits
 
 _COPIES = 5
 """Of a gradient, while autograd adds up its parts and it is compared."""
@@ -39,7 +38,9 @@ class GradientJudge:
         self._module, self.snapshot, self._draws_as_inductor = module, snapshot, draws_as_inductor
         self._live, self._versions, self._sums = live, _versions(live or ()), _sums(snapshot)
         self._results = {}
-        if not torch.equal(torch.get_rng_state(), snapshot.random_state):
+        if not torch.equal(
+            devices.generator_of(snapshot.device).get_state(), snapshot.random_state
+        ):
             self._results = {s: x.detach().clone() for s, x in outputs_of((), returned).items()}
         self.plain: CallJudge
         self.right: Gradients
@@ -60,7 +61,7 @@ class GradientJudge:
             return self._by_history(cotangents, got)
         if _sums(self.snapshot) != self._sums:
             raise NotImplementedError("a parameter changed after the forward pass")
-        spare = Limits(self.snapshot.is_thorough).spare_bytes
+        spare = self.snapshot.limits().spare_bytes
         if left_out := [key for key, x in got.items() if getattr(x, "nbytes", 0) * _COPIES > spare]:
             arguments = list(self.snapshot.arguments)
             for key in left_out:

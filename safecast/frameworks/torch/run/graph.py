@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.ir.calls import SYMBOLS
 from safecast.frameworks.torch.ir.fx_view import example, graph_modules, line_of, node_name
 
@@ -85,7 +85,8 @@ def fingerprint(module: GraphModule, inputs: Sequence[Any], options: Mapping[str
         *map(_kind, module.graph.find_nodes(op="placeholder"), inputs),
         private.compiler_settings(options),
         torch.is_grad_enabled(),
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        devices.autocasts(),
+        devices.uses_tf32("matmul"),
         torch.get_num_threads(),
         # Else a rank would skip its check, on the word of one that is ahead and has other data.
         private.rank(),
@@ -100,4 +101,11 @@ def _kind(node: Node, given: Any) -> object:
     # A Python float arrives as a tensor, and the compiler may build its value into the code.
     is_float = type(given) is torch.Tensor and any(node_name(u) == "item" for u in node.users)
     value = given.item() if is_float and given.dtype == torch.float64 else None
-    return traced.dtype, traced.shape, traced.stride(), traced.requires_grad, value
+    return (
+        traced.dtype,
+        traced.shape,
+        traced.stride(),
+        traced.requires_grad,
+        traced.device.type,
+        value,
+    )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from safecast.frameworks.torch import devices
 from safecast.frameworks.torch.guard.eager import call_by_name
 from safecast.frameworks.torch.guard.remedies.kernels import Arguments
 from safecast.frameworks.torch.ir.calls import flattened, op_name
@@ -16,10 +17,10 @@ from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run import kernels, residuals
 from safecast.frameworks.torch.run.arithmetic import is_inexact
 from safecast.frameworks.torch.run.comparison import Difference
+from safecast.frameworks.torch.run.memory import limits_on
 from safecast.frameworks.torch.run.snapshot import is_ordinary, wide
 from safecast.frameworks.torch.run.written_out import FORMULAS, LAST_RESORTS
 from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict
-from safecast.self_check.limits import Limits
 
 CONTIGUOUS, EXACT = "contiguous", "float64"
 _FEW_BYTES, _ROWS, _COLUMNS = 2**24, 32, 256
@@ -30,20 +31,22 @@ _KEEPING_NAN = (
     "_scaled_dot_product_flash_attention_for_cpu", "_softmax", "_log_softmax", "native_layer_norm",
     "max_pool2d_with_indices", "mm", "bmm", "sum", "linalg_vector_norm",
 )  # fmt: skip
+_ATTENTION = "_scaled_dot_product_"
+_BY_HEAD = ("grad_out", "grad_out_", "query", "key", "value", "attn_mask", "attn_bias")
+_WORKSPACE = ("cum_seq_q", "cum_seq_k", "philox_seed", "philox_offset")
 _BY_BATCH = {
     "bmm": ("self", "mat2"),
     "convolution": ("input",),
-    "_scaled_dot_product_flash_attention_for_cpu": ("query", "key", "value", "attn_mask"),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": (
-        "grad_out", "query", "key", "value", "out", "logsumexp", "attn_mask",
-    ),
-}  # fmt: skip
+    "upsample_nearest2d": ("self",),
+    **{name: _BY_HEAD for name in FORMULAS if name.startswith(_ATTENTION)},
+}
 """The operands whose first axis is that of the results too."""
 
 
 def bytes_for(name: str, given: Arguments) -> int:
     """Of its operands in float64, and of what the reference unfolds them to."""
-    count = sum(x.numel() for x in given.values() if torch.is_tensor(x))
+    unread = ("out", "logsumexp") if name.startswith(_ATTENTION) else ()
+    count = sum(x.numel() for key, x in given.items() if torch.is_tensor(x) and key not in unread)
     if name.startswith("convolution"):
         count += (
             given["input"].numel()
@@ -61,7 +64,12 @@ def bytes_for(name: str, given: Arguments) -> int:
 
 
 def has_route(name: str, given: Arguments) -> bool:
-    tensors = [x for x in given.values() if torch.is_tensor(x)]
+    tensors = [x for key, x in given.items() if torch.is_tensor(x) and key not in _WORKSPACE]
+    if name.startswith(_ATTENTION) and not given["query"].is_cpu:
+        # CUDA's kernels differ in the corner from which a causal mask starts.
+        is_square = given["query"].shape[2] == given["key"].shape[2]
+        if given["dropout_p"] or (given["is_causal"] and not is_square):
+            return False
     if not all(is_ordinary(x) and x.numel() for x in tensors):
         return False
     if any(is_inexact(x) and x.itemsize < 2 for x in tensors):
@@ -80,27 +88,44 @@ class KernelCall:
 
     def __init__(self, op: Operator, given: Arguments) -> None:
         self._op, self._given, self._name = op, given, op_name(op)
+        self.device = devices.device_of(given.values())
 
     def judge(self, results: Sequence[Any], is_thorough: bool) -> Verdict:
         given, got = self._given, list(results)
-        if not is_thorough and bytes_for(self._name, given) > _FEW_BYTES:
-            given, got = self._part(got)
-        size = bytes_for(self._name, given) + 8 * sum(x.numel() for x in got if torch.is_tensor(x))
-        if size > _FEW_BYTES:
-            Limits(is_thorough).need_bytes(_COPIES * size)
+        if self._bytes(given, got) > _FEW_BYTES:
+            limits = limits_on(self.device, is_thorough)
+            if not is_thorough or _COPIES * self._bytes(given, got) > limits.spare_bytes:
+                given, got = self._part(got)
+            if (
+                self._name.startswith(_ATTENTION)
+                and _COPIES * self._bytes(given, got) > limits.spare_bytes
+            ):
+                given, got = _last_heads(given, got)
+            limits.need_bytes(_COPIES * self._bytes(given, got))
         if self._name in residuals.EQUATIONS:
             return self._judge_by_residual(got)
-        operands = [x for name, x in given.items() if torch.is_tensor(x) and "mask" not in name]
+        operands = [
+            x
+            for name, x in given.items()
+            if torch.is_tensor(x) and "mask" not in name and name != "attn_bias"
+        ]
         run = functools.cache(functools.partial(self._exact, given))
         if self._must_keep_nan() and (dropped := run(0)[0].isnan() & got[0].isfinite()).any():
             mismatch = Mismatch(OutputKey("result", 0), "value", int(dropped.sum()), 0, math.nan)
             return Verdict("wrong result", "it drops a NaN", (mismatch,))
         return kernels.compare(got, run, operands, [self._name])
 
+    def _bytes(self, given: Arguments, got: Sequence[Any]) -> int:
+        return bytes_for(self._name, given) + 8 * sum(x.numel() for x in got if torch.is_tensor(x))
+
     def _must_keep_nan(self) -> bool:
         """In any other operand, a NaN may lie where a mask or a factor of 0 rules it out."""
         first, *others = (x for x in self._given.values() if torch.is_tensor(x))
-        is_kept = self._name in _KEEPING_NAN and bool(first.isnan().any())
+        is_kept = (
+            self._name in _KEEPING_NAN
+            and not devices.is_capturing(self.device)
+            and bool(first.isnan().any())
+        )
         return is_kept and not any(x.isnan().any() for x in others)
 
     def results_by(self, route: str) -> Sequence[Any]:
@@ -134,7 +159,13 @@ class KernelCall:
 
     def _exact(self, given: Arguments, seed: int = 0) -> Sequence[Any]:
         generator = torch.Generator().manual_seed(seed) if seed else None
-        wide_given = {name: kernels.widened(x, generator) for name, x in given.items()}
+        if self._name.startswith(_ATTENTION):
+            given = {
+                name: x for name, x in given.items() if name in _BY_HEAD or not torch.is_tensor(x)
+            }
+        wide_given = {
+            name: kernels.widened(x, generator, [self._name]) for name, x in given.items()
+        }
         if self._name in residuals.EQUATIONS:
             is_pivoted = self._name == "linalg_lstsq"
             return self._one_by_one(wide_given | {"driver": "gelsd"} if is_pivoted else wide_given)
@@ -198,13 +229,28 @@ class KernelCall:
             rows, count = _spread(len(got[0]), 2), len(got[0])
             for name in _BY_BATCH[self._name]:
                 if (
-                    (x := given[name]) is not None
-                    and x.dim() == got[0].dim() - (name == "logsumexp")
+                    (x := given.get(name)) is not None
+                    and x.dim() == got[0].dim()
                     and len(x) == count
                 ):
                     given[name] = x[rows]
-            return given, [x[rows] for x in got]
+            return given, [x[rows] if getattr(x, "ndim", 0) > 2 else None for x in got]
         return given, got
+
+
+def _last_heads(given: Arguments, got: list[Any]) -> tuple[Arguments, list[Any]]:
+    """Of an attention: its last head of keys, and those of the queries that share it."""
+    share = given["key"].shape[1]
+
+    def last(x: Any) -> Any:
+        return x[:, -max(x.shape[1] // share, 1) :] if getattr(x, "ndim", 0) > 2 else x
+
+    parts = {
+        name: last(x)
+        for name, x in given.items()
+        if name in _BY_HEAD and getattr(x, "ndim", 0) == 4
+    }
+    return {**given, **parts}, list(map(last, got))
 
 
 def _spread(length: int, count: int) -> Any:

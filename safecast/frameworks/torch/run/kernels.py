@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from safecast._errors import Inconclusive
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.ir.calls import flattened, named_arguments, op_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.arithmetic import is_inexact
@@ -75,15 +75,22 @@ def comparable(got: Sequence[Any], exact: Sequence[Any]) -> list[tuple[Any, Any]
     return [(x, y) for x, y in pairs if x.shape == y.shape and is_inexact(x) == has_floats]
 
 
-def widened(x: Any, generator: Any = None) -> Any:
-    """With a generator, each float is moved by a few units of its last place."""
+def widened(x: Any, generator: Any = None, ops: Sequence[str] = ()) -> Any:
+    """With a generator, each float is moved by a few units of its last place in those ops."""
     if not torch.is_tensor(x):
         return wide(x) if isinstance(x, torch.dtype) else x
     exact = x.detach().to(wide(x.dtype), memory_format=torch.contiguous_format, copy=True)
     if generator and is_inexact(x):
         steps = torch.randint(-1, 2, x.shape, generator=generator, dtype=torch.int8, device="cpu")
-        exact *= 1 + steps.double() * (torch.finfo(x.dtype).eps * (_STEP if x.itemsize > 2 else 1))
+        step = max(_eps(x, ops), torch.finfo(x.dtype).eps * (_STEP if x.itemsize > 2 else 1))
+        exact *= 1 + steps.to(x.device).double() * step
     return exact
+
+
+def _eps(x: Any, ops: Sequence[str]) -> float:
+    return float(
+        torch.finfo(x.dtype).eps * max((devices.coarsening(op, x) for op in ops), default=1)
+    )
 
 
 def results_of(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
@@ -92,10 +99,12 @@ def results_of(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]
     return found or [x for x in inputs if torch.is_tensor(x)]
 
 
-def reference(function: Callable[..., Any], inputs: Sequence[Any], seed: int = 0) -> list[Any]:
+def reference(
+    function: Callable[..., Any], inputs: Sequence[Any], ops: Sequence[str] = (), seed: int = 0
+) -> list[Any]:
     generator = torch.Generator().manual_seed(seed) if seed else None
     with torch.backends.mkldnn.flags(enabled=False), _Plainly():
-        return results_of(function, [widened(x, generator) for x in inputs])
+        return results_of(function, [widened(x, generator, ops) for x in inputs])
 
 
 def judge(function: Callable[..., Any], inputs: Sequence[Any], ops: Sequence[str]) -> Verdict:
@@ -110,7 +119,7 @@ def judge(function: Callable[..., Any], inputs: Sequence[Any], ops: Sequence[str
     if is_plain and FORMULAS.keys().isdisjoint(ops):
         raise Inconclusive("an eager kernel on integers or float64, which has no wider form")
     try:
-        return compare(got, functools.partial(reference, function, inputs), tensors, ops)
+        return compare(got, functools.partial(reference, function, inputs, ops), tensors, ops)
     except (RuntimeError, IndexError, ValueError, TypeError):
         raise Inconclusive("an eager kernel that does not run in float64") from None
 
@@ -153,7 +162,8 @@ def _far(ours: Any, right: Any, inputs: list[Any], ops: Sequence[str]) -> Any:
     is_number, is_pointwise = right.to(ours.dtype).isfinite(), all(map(_is_pointwise, ops))
     sizes = right.abs().masked_fill_(~is_number, 0)
     floor = limits.tiny if all(map(_LINEAR.search, ops)) else limits.eps
-    allowed = _TOLERANCE.share(limits.eps) * (sizes if is_pointwise else sizes.max()) + 4 * floor
+    share = _TOLERANCE.share(max(_eps(x, ops) for x in floats))
+    allowed = share * (sizes if is_pointwise else sizes.max()) + 4 * floor
     far = ~((ours - right).abs() <= allowed) & is_number
     if not is_pointwise and far.any():  # a sum of squares may overflow on its way
         largest = (x.abs().max() for x in floats[:-1] if x.numel())

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.run.snapshot import (
     Snapshot,
     address,
@@ -82,13 +82,8 @@ def outputs_of(inputs: Any, returned: Any) -> dict[OutputKey, Any]:
         if isinstance(x, (int, float)):
             x = torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None, device="cpu")
         if x is not None:
-            if (
-                not torch.is_tensor(x)
-                or x.layout != torch.strided
-                or x.is_quantized
-                or not x.is_cpu
-            ):
-                raise NotImplementedError("it returns what is no dense tensor on the CPU")
+            if not torch.is_tensor(x) or x.layout != torch.strided or x.is_quantized:
+                raise NotImplementedError("it returns what is no dense tensor")
             keys[OutputKey("result", n)] = x
     return keys
 
@@ -109,7 +104,8 @@ def _overlaps(live: Mapping[OutputKey, Any]) -> set[tuple[OutputKey, OutputKey]]
 def made_up(result: Any, seed: int) -> Any:
     """Small whole numbers, which every dtype holds."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(1, 5, result.shape, generator=generator, dtype=torch.int8, device="cpu")
+    drawn = torch.randint(1, 5, result.shape, generator=generator, dtype=torch.int8, device="cpu")
+    return drawn.to(result.device)
 
 
 def _gradients(
@@ -129,7 +125,7 @@ def _gradients(
             seeds.append(cotangent.to(root.dtype))
     found = [None] * len(leaves)
     if roots:
-        with torch.autocast("cpu", enabled=False), within:
+        with devices.casting({}), within:
             found = torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)
     return {
         key: zeros_for(leaf) if gradient is None else gradient.to_dense()

@@ -72,6 +72,7 @@ class Program:
     """Inductor's."""
     memory_budget: float = 1.0
     threads: int = 1
+    uses_tf32: bool = False
 
     @property
     def body(self) -> list[str]:

@@ -39,7 +39,17 @@ def is_alone() -> bool:
         return str(getattr(vars(thread).get("_target"), "__module__", type(thread).__module__))
 
     others = (x for x in threading.enumerate() if x is not threading.current_thread())
-    return all(x.name == "safecast" or module_of(x).startswith(_IDLE_THREADS) for x in others)
+    return all(
+        x.name == "safecast" or module_of(x).startswith(_IDLE_THREADS) or _is_autograds(x)
+        for x in others
+    )
+
+
+def _is_autograds(thread: threading.Thread) -> bool:
+    """It runs a GPU's backward passes, and only while the thread that asked for one waits."""
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread.native_id}/comm") as name:
+        return name.read().startswith("pt_autograd")
+    return False
 
 
 class Place:

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.ir.calls import SYMBOLS, dtype_name, flattened, op_name
-from safecast.frameworks.torch.ir.fx_view import example, line_of, node_name
+from safecast.frameworks.torch.ir.fx_view import devices_of, example, line_of, node_name
 from safecast.frameworks.torch.ir.source_graph import written_by
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.graph import is_dynamic
@@ -182,15 +182,17 @@ class GraphReader:
         unwrapped = {f"{program.params[n]}.item()": program.params[n] for n in self._floats}
         steps = [replace(s, code=unwrapped.get(s.code, s.code)) for s in program.steps]
         settings = private.changed_settings(options)["torch._inductor.config"]
-        is_cast = torch.is_autocast_enabled("cpu")
+        device = devices_of(module)[0]
+        autocast = devices.autocasts().get(device.type)
         self.program = replace(
             program,
             steps=(*self._sizes(program.params), *steps),
             is_dynamic=is_dynamic(module),
-            autocast=dtype_name(torch.get_autocast_dtype("cpu")) if is_cast else None,
+            autocast=autocast and dtype_name(autocast),
             options=tuple((k, v) for k, v in settings.items() if not isinstance(v, str)),
             memory_budget=private.memory_budget(),
             threads=torch.get_num_threads(),
+            uses_tf32=device != devices.CPU and devices.uses_tf32("matmul"),
         )
 
     def _sizes(self, params: Sequence[str]) -> list[Statement]:
@@ -239,6 +241,11 @@ def call_of_kernel(
     step = Statement(op_name(op), code, result, **fields, line=line)
     params = tuple(f"v{n}" for n in range(len(tensors)))
     program = Program(
-        params, (step,), (result,), is_compiled=False, threads=torch.get_num_threads()
+        params,
+        (step,),
+        (result,),
+        is_compiled=False,
+        threads=torch.get_num_threads(),
+        uses_tf32=largest.is_cuda and devices.uses_tf32("matmul"),
     )
     return Case(program, tuple(packed([x.detach() for x in tensors])))

@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from safecast.frameworks.torch import private
-from safecast.frameworks.torch.ir.calls import flattened, op_name
+from safecast.frameworks.torch import devices, private
+from safecast.frameworks.torch.ir.calls import flattened, may_draw, op_name
 from safecast.frameworks.torch.ir.fx_view import node_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run import inductor_random
 from safecast.frameworks.torch.run.arithmetic import in_float64, plainly
-from safecast.frameworks.torch.run.draws import Draws, may_draw
+from safecast.frameworks.torch.run.draws import Draws
 from safecast.frameworks.torch.run.observing import Cotangents, Observation, Thinning, observe
 from safecast.frameworks.torch.run.roundings import Roundings
 from safecast.frameworks.torch.run.snapshot import Snapshot, address, written_by
 from safecast.judge import OutputKey
-from safecast.self_check.limits import Limits
 
 _SPARE_BYTES, _LARGE = 2**27, 2**17
 Arithmetic = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
@@ -46,12 +45,12 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
         super().__init__()
         self._module, self._snapshot, self._compute = module, snapshot, compute
         self._draws_as_inductor = draws_as_inductor
-        self.draws = Draws(snapshot.random_state)
+        self.draws = Draws(snapshot)
         self._is_dropout = False
         self._passed_on: set[int] = set()
         self.has_drawn, self.roundings = False, Roundings()
         self.writes_to_inputs, self._inputs = False, set[int]()
-        self._limits = Limits(snapshot.is_thorough)
+        self._limits = snapshot.limits()
         self.may_be_copied: set[OutputKey] = set()
         """Inputs that a dropout returned as they were, which torch does not promise."""
 
@@ -117,9 +116,11 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
     def _dispatch(self, op: Operator, args: Any, options: Any) -> Any:
         if not private.is_operator(op):  # a branch or a loop
             return op(*map(self._within, args), **options)
-        if may_draw(op):
+        if may_draw(op, args, options):
             self.has_drawn = True
-            if self._draws_as_inductor:
+            if self._draws_as_inductor and "attention" not in op_name(op):
+                if self._snapshot.device != devices.CPU:  # it draws all its seeds in one call
+                    raise NotImplementedError("Inductor's random draws on a GPU cannot be repeated")
                 drawn = inductor_random.as_inductor(
                     op, args, options, self, self.draws, is_dropout=self._is_dropout
                 )

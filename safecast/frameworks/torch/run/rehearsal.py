@@ -14,14 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from safecast.frameworks.torch import private, private_frames
-from safecast.frameworks.torch.ir.calls import flattened, named_arguments, op_name
+from safecast.frameworks.torch import devices, private, private_frames
+from safecast.frameworks.torch.ir.calls import flattened, may_draw, named_arguments, op_name
 from safecast.frameworks.torch.ir.fx_view import node_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.private_frames import GRAPH_PREFIX, Trace
 from safecast.frameworks.torch.run import graph, python_state
 from safecast.frameworks.torch.run.arithmetic import is_inexact, plainly
-from safecast.frameworks.torch.run.draws import may_draw
 from safecast.frameworks.torch.run.observing import made_up
 from safecast.frameworks.torch.run.reference import Arithmetic, UncompiledRun
 from safecast.frameworks.torch.run.snapshot import Snapshot, address, is_ordinary, memory
@@ -81,8 +80,8 @@ class Rehearsals:
     The traced one comes first, and shows what the call reads and writes. They raise Stopped.
     """
 
-    def __init__(self, frame: Frame, is_thorough: bool) -> None:
-        self._frame, self._snapshot = frame, Snapshot((), is_thorough=is_thorough)
+    def __init__(self, frame: Frame, device: torch.device, is_thorough: bool) -> None:
+        self._frame, self._snapshot = frame, Snapshot((), device=device, is_thorough=is_thorough)
         self._names = names_in(frame.trace)
         self._stand_ins: dict[int, Any] = {}
         self._inputs: Sequence[Any] = ()
@@ -106,7 +105,7 @@ class Rehearsals:
 
         def call_graph(*inputs: Any) -> Any:
             if not all(is_ordinary(x) for x in inputs if torch.is_tensor(x)):
-                raise Stopped("its tensors are not all dense and on the CPU")
+                raise Stopped("its tensors are not all dense")
             self._inputs = inputs
             return run.interpret(module, *inputs)
 
@@ -211,7 +210,7 @@ class Rehearsals:
         if not (roots and leaves and is_worth and is_private) or "tag_activation_checkpoint" in ops:
             return {}
         seeds = [made_up(x, 0).to(x.dtype) for x in roots]
-        with torch.autocast("cpu", enabled=False), run:
+        with devices.casting({}), run:
             found = torch.autograd.grad(roots, [*leaves.values()], seeds, allow_unused=True)
         return {
             f"the gradient by input {n}": torch.zeros_like(leaves[n]) if x is None else x.to_dense()
@@ -257,7 +256,7 @@ class _UndoneRun(UncompiledRun):
             is_recorded = (
                 torch.is_grad_enabled() and private.schema(op).is_mutable and any(needs_gradient)
             )
-            if is_recorded or torch.Tag.inplace_view in op.tags or not tensor.is_cpu:
+            if is_recorded or torch.Tag.inplace_view in op.tags:
                 raise Stopped("it changes the shape or the history of a tensor")
             if not python_state.is_alone():
                 raise Stopped(_NOT_ALONE)
@@ -272,7 +271,10 @@ class _UndoneRun(UncompiledRun):
     def _dispatch(self, op: Operator, args: Any, options: Any) -> Any:
         if not private.is_operator(op) or op.namespace not in graph.PURE_NAMESPACES | {"profiler"}:
             raise Stopped(f"it calls {op}, which may have effects")
-        if may_draw(op) and named_arguments(op, args, options).get("generator") is not None:
+        if (
+            may_draw(op, args, options)
+            and named_arguments(op, args, options).get("generator") is not None
+        ):
             raise Stopped("it draws from a generator of its own")
         result = super()._dispatch(op, args, options)
         made, given = (

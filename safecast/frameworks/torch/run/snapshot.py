@@ -13,17 +13,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.ir.calls import flattened, named_arguments
 from safecast.frameworks.torch.private import Operator
+from safecast.frameworks.torch.run.memory import limits_on
 from safecast.self_check.limits import Limits
 
 _SMALL_BYTES, _MOST_COPIED_BYTES = 2**20, 2**25
 _LINE_BYTES = 64
-
-
-def _autocast_dtype() -> Any:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +28,20 @@ class Snapshot:
     arguments: Sequence[Any]
     has_grad: bool = field(default_factory=torch.is_grad_enabled)
     is_inference: bool = field(default_factory=torch.is_inference_mode_enabled)
-    autocast: Any = field(default_factory=_autocast_dtype)
-    random_state: Any = field(default_factory=torch.get_rng_state)
+    autocasts: Mapping[str, torch.dtype] = field(default_factory=devices.autocasts)
+    device: torch.device = devices.CPU
+    random_state: Any = None
+    """Of that device's generator; by default, as it is now."""
     is_thorough: bool = True
     """Else runs have tight limits, and share the large arguments that nothing writes to."""
     may_share: bool = True
+
+    def __post_init__(self) -> None:
+        if self.random_state is None:
+            object.__setattr__(self, "random_state", devices.generator_of(self.device).get_state())
+
+    def limits(self) -> Limits:
+        return limits_on(self.device, self.is_thorough)
 
     @functools.cached_property
     def shared(self) -> set[int]:
@@ -49,7 +55,7 @@ class Snapshot:
     @property
     def copied_bytes(self) -> int:
         tensors = filter(torch.is_tensor, self.arguments)
-        return sum(x.nbytes for x in tensors if address(x) not in self.shared)
+        return sum(_bytes_of_copy(x) for x in tensors if address(x) not in self.shared)
 
     @property
     def needs_gradients(self) -> bool:
@@ -68,12 +74,12 @@ class Snapshot:
 
     def casting(self) -> Any:
         """For the forward pass only."""
-        return torch.autocast("cpu", self.autocast, enabled=self.autocast is not None)
+        return devices.casting(self.autocasts)
 
     def kept(self) -> Snapshot:
         """For later, when the arguments may have changed. Large parameters are not copied."""
         small = [None if is_large_parameter(x) else x for x in self.arguments]
-        Limits(self.is_thorough).need_bytes(sum(getattr(x, "nbytes", 0) for x in small))
+        self.limits().need_bytes(sum(map(_bytes_of_copy, filter(torch.is_tensor, small))))
         pairs = zip(self.arguments, copies(small)[0], strict=True)
         return replace(self, arguments=[x if copy is None else copy for x, copy in pairs])
 
@@ -101,14 +107,15 @@ def can_copy(value: Any) -> bool:
         return value is None or isinstance(value, (int, float, str))
     return (
         type(value) in (torch.Tensor, torch.nn.Parameter)
-        and value.is_cpu
+        and (value.is_cpu or value.is_cuda)
         and value.layout == torch.strided
         and not (value.is_nested or value.is_quantized)
     )
 
 
 def is_constant(value: Any) -> bool:
-    if not (torch.is_tensor(value) and is_ordinary(value) and value.numel()):
+    """False on a GPU, where to look would wait for it."""
+    if not (torch.is_tensor(value) and value.is_cpu and is_ordinary(value) and value.numel()):
         return False
     first, last = (value.detach()[(end,) * value.dim()] for end in (0, -1))
     if value.numel() == 1:
@@ -125,7 +132,7 @@ def span(tensor: Tensor) -> tuple[int, int]:
 
 def memory(tensor: Tensor, dtype: Any = torch.uint8) -> Any:
     """All of its storage."""
-    return torch.empty(0, dtype=dtype, device="cpu").set_(tensor.untyped_storage())
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def address(tensor: Tensor) -> int:
@@ -157,7 +164,7 @@ def copies(
             storage = _copy_storage([arguments[n] for n in group], widen)
         for n in group:
             x = arguments[n]
-            made[n] = torch.empty(0, dtype=wide(x.dtype) if widen else x.dtype, device="cpu")
+            made[n] = torch.empty(0, dtype=wide(x.dtype) if widen else x.dtype, device=x.device)
             made[n].set_(storage, x.storage_offset(), x.shape, x.stride())
             private.copy_lazy_signs(made[n], x)
             if x.requires_grad:
@@ -194,6 +201,11 @@ def _written_names(op: Operator) -> list[str]:
         if (p.alias_info and p.alias_info.is_write)
         or (p.name.startswith("running_") and is_forward)
     ]
+
+
+def _bytes_of_copy(tensor: Tensor) -> int:
+    """On the host, the pages of a storage that are never touched cost nothing."""
+    return int(tensor.nbytes if tensor.is_cpu else tensor.untyped_storage().nbytes())
 
 
 def _copy_storage(tensors: Sequence[Any], widen: bool) -> Any:

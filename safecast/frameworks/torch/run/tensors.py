@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from safecast.frameworks.torch import devices
 from safecast.frameworks.torch.ir.calls import SYMBOLS, dtype_name, flattened, hint_of
 from safecast.frameworks.torch.run.program import (
     IMPORTS,
@@ -42,7 +43,7 @@ def packed(values: Sequence[Any]) -> list[Any]:
             raise NotImplementedError("one storage holds two dtypes")
         starts, ends = zip(*map(span, tensors), strict=True)
         start = min(starts) // _ALIGNMENT * _ALIGNMENT  # a batch may be a slice of a data set
-        data = memory(tensors[0])[start : max(ends)].numpy().tobytes()
+        data = memory(tensors[0])[start : max(ends)].cpu().numpy().tobytes()
         shared = Storage(dtype_name(dtype), len(data) // size, data)
         for n, x in zip(group, tensors, strict=True):
             offset = x.storage_offset() - start // size if x.numel() else 0
@@ -55,7 +56,7 @@ def packed(values: Sequence[Any]) -> list[Any]:
 def elements(stored: Storage) -> Any:
     dtype = getattr(torch, stored.dtype)
     if not stored.data:
-        return torch.empty(0, dtype=dtype)
+        return torch.empty(0, dtype=dtype, device="cpu")
     return torch.frombuffer(bytearray(stored.data), dtype=dtype).clone()  # which aligns it
 
 
@@ -71,12 +72,13 @@ def unpacked(case: TorchCase) -> list[Any]:
     names = namespace()
 
     def stored(each: Storage) -> str:
-        names[key := f"data{len(names)}"] = elements(each)
+        names[key := f"data{len(names)}"] = elements(each).to(devices.target())
         return key
 
     text = "\n".join(input_lines(case, stored))
     torch.manual_seed(0)
-    exec(text, names)
+    with devices.on_target():
+        exec(text, names)
     for name, operand in operands_of(case).items():
         if operand.needs_gradient:
             leaf = names[name].detach().requires_grad_()

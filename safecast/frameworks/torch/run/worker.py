@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
 from safecast._errors import Inconclusive
 from safecast.frameworks.torch.run.program import TorchCase
 from safecast.guard.settings import Settings
+from safecast.host import TARGET_VARIABLE
 from safecast.judge import Case, Verdict
 from safecast.sandbox import Died, Hung
 from safecast.sandbox.session import Session
@@ -26,6 +26,7 @@ class RaisesUncompiled(Inconclusive):
 class Worker:
     session: Session
     settings: Settings
+    device: str = "cpu"
 
     def call(self, function: str, *arguments: Any, guarded: bool = True) -> Any:
         """By its name in `compiler`, or as "module:name" within the adapter."""
@@ -37,7 +38,7 @@ class Worker:
             f"{_ADAPTER}.{function if ':' in function else f'run.compiler:{function}'}",
             *arguments,
             timeout=self.session.hang_after + _SECONDS_TO_START + _SECONDS_A_STEP * steps,
-            env={"PATH": os.environ.get("PATH", "")},  # apart from other frameworks' sandboxes
+            env={TARGET_VARIABLE: self.device},
         )
 
     def test(self, case: TorchCase, backend: str = "inductor") -> Verdict:

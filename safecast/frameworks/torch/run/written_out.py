@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from safecast.frameworks.torch import devices
 from safecast.frameworks.torch.guard.remedies.kernels import Arguments, add_mask
 
 Results = tuple[Any, ...]
+Formula = Callable[[Arguments], Results]
 _SUM, _MEAN = 0, 1
 
 
@@ -25,8 +27,8 @@ def _attention_parts(given: Arguments) -> tuple[Any, Any, Any, float]:
     key, value = (given[name].repeat_interleave(group, 1) for name in ("key", "value"))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = query @ key.mT * scale
-    if given["attn_mask"] is not None:
-        scores += given["attn_mask"]
+    if (mask := given.get("attn_mask", given.get("attn_bias"))) is not None:
+        scores += mask
     if given["is_causal"]:
         scores.masked_fill_(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
     return scores, key, value, scale
@@ -43,11 +45,27 @@ def attention(given: Arguments) -> Results:
 
 def attention_backward(given: Arguments) -> Results:
     scores, key, value, scale = _attention_parts(given)
-    shares, cotangent = _shares(scores), given["grad_out"]
+    shares, cotangent = _shares(scores), given.get("grad_out", given.get("grad_out_"))
     by_shares = cotangent @ value.mT
     by_scores = shares * (by_shares - (by_shares * shares).sum(-1, keepdim=True)) * scale
     grouped = by_scores.mT @ given["query"], shares.mT @ cotangent
     return by_scores @ key, *(x.unflatten(1, (given["key"].shape[1], -1)).sum(2) for x in grouped)
+
+
+def _on_cuda(formula: Formula, count: int, total: int) -> Formula:
+    """The first `count` of `total` results. The others are workspace, in the kernel's own form."""
+    return lambda given: (*formula(given)[:count], *[None] * (total - count))
+
+
+def _on_host(formula: Formula) -> Formula:
+    """For one that NumPy computes."""
+
+    def run(given: Arguments) -> Results:
+        device = devices.device_of(given.values())
+        moved = {name: x.cpu() if torch.is_tensor(x) else x for name, x in given.items()}
+        return tuple(x.to(device) for x in formula(moved))
+
+    return run
 
 
 def multi_head_attention(given: Arguments) -> Results:
@@ -165,20 +183,29 @@ def integer_product(given: Arguments) -> Results:
     return product({name: given[name].int() for name in ("self", "mat2")})
 
 
-FORMULAS: Mapping[str, Callable[[Arguments], Results]] = {
+FORMULAS: Mapping[str, Formula] = {
     "_scaled_dot_product_flash_attention_for_cpu": attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": attention_backward,
+    "_scaled_dot_product_cudnn_attention": _on_cuda(attention, 1, 9),
+    "_scaled_dot_product_cudnn_attention_backward": attention_backward,
+    "_scaled_dot_product_efficient_attention": _on_cuda(attention, 1, 4),
+    "_scaled_dot_product_efficient_attention_backward": _on_cuda(attention_backward, 3, 4),
+    "_scaled_dot_product_flash_attention": _on_cuda(attention, 1, 9),
+    "_scaled_dot_product_flash_attention_backward": attention_backward,
+    "cudnn_batch_norm": _on_cuda(
+        lambda given: batch_norm({**given, "eps": given["epsilon"]}), 1, 4
+    ),
     "_native_multi_head_attention": multi_head_attention,
-    "embedding_dense_backward": embedding_backward,
-    "_embedding_bag_dense_backward": embedding_bag_backward,
-    "_embedding_bag_backward": bags_backward,
+    "embedding_dense_backward": _on_host(embedding_backward),
+    "_embedding_bag_dense_backward": _on_host(embedding_bag_backward),
+    "_embedding_bag_backward": _on_host(bags_backward),
     "native_layer_norm": layer_norm,
     "native_layer_norm_backward": layer_norm_backward,
     "native_group_norm": group_norm,
     "native_batch_norm": batch_norm,
-    "scatter_add": scatter_add,
-    "index_add": index_add,
-    "_int_mm": integer_product,
+    "scatter_add": _on_host(scatter_add),
+    "index_add": _on_host(index_add),
+    "_int_mm": _on_host(integer_product),
 }
-LAST_RESORTS: Mapping[str, Callable[[Arguments], Results]] = {"mm": product, "bmm": product}
+LAST_RESORTS: Mapping[str, Formula] = dict.fromkeys(("mm", "bmm"), _on_host(product))
 """For operands that float64 would not change."""

@@ -25,9 +25,8 @@ from safecast.self_check.check import SelfCheck
 def check_programs(self_check: SelfCheck) -> Detach:
     with contextlib.ExitStack() as undo:
         undo.callback(KernelWatch(self_check).attach())
-        undo.callback(
-            tap.attach(functools.partial(_compile, self_check), self_check.count_unchecked)
-        )
+        compile = functools.partial(_compile, self_check)
+        undo.callback(tap.attach(compile, self_check.count_unchecked, self_check.guard.devices))
         undo.callback(tap.attach_to_frames(functools.partial(_check_frame, self_check)))
         return undo.pop_all().close
 

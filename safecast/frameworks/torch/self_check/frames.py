@@ -19,8 +19,8 @@ import numpy as np
 import torch
 
 from safecast._errors import error_summary
-from safecast.frameworks.torch import private, private_frames
-from safecast.frameworks.torch.ir.fx_view import node_name
+from safecast.frameworks.torch import devices, private, private_frames, tap
+from safecast.frameworks.torch.ir.fx_view import devices_of, node_name
 from safecast.frameworks.torch.private_frames import GRAPH_PREFIX, Trace
 from safecast.frameworks.torch.run import graph
 from safecast.frameworks.torch.run.call_judge import jitters
@@ -44,7 +44,9 @@ class CheckedFrame:
         self._self_check, self._trace, code = self_check, trace, trace.original
         name = code.co_name.removeprefix("torch_dynamo_resume_in_")
         line = graph.last_line(trace.graphs[0]) or f"{code.co_filename}:{code.co_firstlineno}"
-        self._check = self_check.program(None, name, line, 1, layer="tracing")
+        self._places = devices_of(trace.graphs[0])
+        device = self._places[0].type
+        self._check = self_check.program(None, name, line, 1, layer="tracing", device=device)
         self._lock, self._wake, self._is_healed = threading.Lock(), 0.0, False
         self.skips: Iterator[bool] = iter(())
         """While calls come quickly, most do not even read the clock."""
@@ -67,6 +69,8 @@ class CheckedFrame:
         trace = self._trace
         if trace.obstacle or not private_frames.can_tap_frames():
             return trace.obstacle or "that takes a newer torch"
+        if reason := tap.why_unobserved(self._places, self._self_check.guard.devices):
+            return reason
         if private.is_exporting_code():
             return "its code is to be saved"
         graphs = sum(name.startswith(GRAPH_PREFIX) for name in trace.transformed.co_names)
@@ -89,11 +93,12 @@ class CheckedFrame:
                 self.skips = itertools.repeat(False, _SKIPPED_CALLS)
             self._last_look = now
             return self._is_healed
-        if self._lock.acquire(blocking=False):
+        if not devices.is_capturing(self._places[0]) and self._lock.acquire(blocking=False):
             try:
                 if self._check.is_due(0, bool):
                     frame = Frame.of(self._trace, sys._getframe(1), cells)
                     cure = Variants([UNCOMPILED], lambda _: True, self._heal)
+                    devices.wait_for(self._places[0])
                     with private.unprofiled():
                         self._check.judge([lambda: self._judge(frame)], cure)
                 self._wake = float("inf") if self._is_healed else self._check.wake
@@ -111,7 +116,7 @@ class CheckedFrame:
     def _judge(self, frame: Frame) -> Verdict:
         if private.is_under_mode_or_transform():
             raise NotImplementedError("it was called under a mode or a transform")
-        runs = Rehearsals(frame, self._self_check.is_thorough)
+        runs = Rehearsals(frame, self._places[0], self._self_check.is_thorough)
         try:
             traced = runs.traced()
             try:

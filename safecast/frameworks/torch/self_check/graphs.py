@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from safecast._errors import KnownFaultError, error_summary
-from safecast.frameworks.torch import private, tap
+from safecast.frameworks.torch import devices, private, tap
 from safecast.frameworks.torch.ir.calls import flattened
 from safecast.frameworks.torch.ir.fx_view import copy_of
 from safecast.frameworks.torch.private import Function
@@ -43,16 +43,20 @@ class CheckedGraph:
         module, options = request.module, request.options
         self._self_check, self._options = self_check, options
         self._module = copy_of(module)
-        self._why_unchecked = graph.why_unchecked(self._module)
+        self._why_unchecked, self._device = graph.why_unchecked(self._module), request.device
+        if self._device != devices.CPU and private.inductor_option("triton.cudagraphs", options):
+            self._why_unchecked = "it runs as a CUDA graph, whose results a second run overwrites"
         self._draws_as_inductor = not private.inductor_option("fallback_random", options)
         identity, name = graph.fingerprint(module, request.inputs, options), private.compiled_name()
         place = graph.last_line(module), sum(1 for _ in graph.operations(module))
-        self._forward = self_check.program(identity, name, *place)
+        program = functools.partial(self_check.program, device=self._device.type)
+        self._forward = program(identity, name, *place)
         # Apart, since a process may never run the backward pass that the next does.
-        self._backward = self_check.program(
+        self._backward = program(
             f"{identity} backward", f"the gradient of {name}", *place, is_part=True
         )
-        self._may_kill = bool(self._forward.crashes_in("call"))
+        self._can_fork = self._device == devices.CPU  # CUDA does not survive that
+        self._may_kill = self._can_fork and bool(self._forward.crashes_in("call"))
         """It killed an earlier process, so whatever is compiled of it is first tried in a child."""
         self._is_first = True
         self._lock = threading.RLock()
@@ -100,7 +104,8 @@ class CheckedGraph:
         """What fails is left to the first call: Dynamo would wrap an error, or even suppress it."""
         check, self_check = self._forward, self._self_check
         only_warns = not self_check.heals and self_check.settings.mode == "warn"
-        if check.crashes_in("compile") and (crash := crash_in_fork(build, in_new_thread=False)):
+        is_suspect = self._can_fork and check.crashes_in("compile")
+        if is_suspect and (crash := crash_in_fork(build, in_new_thread=False)):
             self._failure, self._may_kill = (
                 Verdict("crash", f"compiling it is fatal: {crash}"),
                 True,
@@ -153,8 +158,12 @@ class CheckedGraph:
     def _call(self, *arguments: Any) -> Any:
         if private.has_fake(arguments):  # DDP's optimizer learns the strides of results so
             return (self._module if self._forward.variant else self._function)(*arguments)
+        if devices.is_capturing(self._device):
+            self._forward.refuse_if_wrong()
+            return self._function(*arguments)
         with self._lock, private.unprofiled():
-            snapshot = Snapshot(arguments, is_thorough=self._self_check.is_thorough)
+            is_thorough = self._self_check.is_thorough
+            snapshot = Snapshot(arguments, device=self._device, is_thorough=is_thorough)
             if not self._has_met_tangents and any(tangent_of(x) is not None for x in arguments):
                 self._has_met_tangents = True
                 self._forward.urge()
@@ -189,6 +198,7 @@ class CheckedGraph:
     def _check(self, snapshot: Snapshot) -> None:
         # Judges are kept, or a variant that leaves memory unwritten might find their results in it.
         judge = functools.cache(functools.partial(self._judge, snapshot))
+        devices.wait_for(self._device)  # earlier work, which the budget need not pay for
         cotangents = "made up" if self._self_check.is_on_demand else None
         with self._forward.crash_marker("call"):
             thorough = functools.partial(
@@ -205,6 +215,8 @@ class CheckedGraph:
             )
 
     def _is_fatal(self, snapshot: Snapshot, cotangents: Cotangents) -> str | None:
+        if not self._can_fork:
+            return "no child can try it"
         return crash_in_fork(lambda: self._judge(snapshot, cotangents), in_new_thread=True)
 
     def _rehearse(self, judge: CallJudge) -> Verdict:
@@ -239,7 +251,8 @@ class CheckedGraph:
 
         def run(name: str) -> None:
             function = self._variant(name) if name else self._function
-            observe(functools.partial(Draws(snapshot.random_state).lent, function), snapshot)
+            observe(functools.partial(Draws(snapshot).lent, function), snapshot)
+            devices.wait_for(self._device)
 
         if self._forward.variant in variants.COMPILED:
             del names[: names.index(self._forward.variant) + 1]
@@ -283,6 +296,7 @@ class CheckedGraph:
                 if not private.is_compile_error(raised) or not is_compilers(raised):
                     raise
                 error = raised
+            devices.wait_for(self._device)
             with self._lock, private.unprofiled(), judge:
                 try:
                     verdict = self._backward.judge(

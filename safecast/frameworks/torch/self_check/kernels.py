@@ -9,6 +9,7 @@ left alone for a while, at no cost.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -19,7 +20,7 @@ from typing import Any
 import torch
 
 from safecast.adapter import Detach
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.guard.dispatcher import DISPATCHER, as_tensor_beside, takes_numbers
 from safecast.frameworks.torch.guard.eager import forms_of, outs_of, signature_of
 from safecast.frameworks.torch.ir.calls import flattened, named_arguments, op_name
@@ -33,6 +34,7 @@ from safecast.frameworks.torch.run.snapshot import address, written_by
 from safecast.frameworks.torch.run.written_out import FORMULAS
 from safecast.frameworks.torch.self_check.extensions import on_risky_extension
 from safecast.frameworks.torch.self_check.safe_points import Alarm, Gate
+from safecast.guard.settings import why_unguarded
 from safecast.judge import RIGHT
 from safecast.self_check.budget import BUDGET, RESERVE_SECONDS
 from safecast.self_check.check import ProgramCheck, SelfCheck, Variants
@@ -55,6 +57,8 @@ _WATCHED = (
     *EQUATIONS,
     *_BY_FLOAT64.split(),
 )
+_ON_CUDA = ("upsample_nearest2d",)
+"""For their indices of 32 bits."""
 _CALL_SECONDS = 8e-6
 """What the way through Python adds, outside of what is timed here."""
 _SECONDS_OF_A_CHECK, _SECONDS_OF_A_BYTE = 3e-4, 2e-9
@@ -91,11 +95,19 @@ class KernelWatch:
         self._since = self._wake = time.monotonic()
 
     def attach(self) -> Detach:
+        count_unchecked = functools.partial(self.self_check.count_unchecked, layer="kernel")
         if private.CPU_KEY != "CPU":
-            self.self_check.count_unchecked("eager kernels", "that takes torch 2.9", "kernel")
+            count_unchecked("eager kernels", "that takes torch 2.9")
             return lambda: None
-        forms = (form for name in _WATCHED for form in forms_of(name))
-        self._ops = [_WatchedOp(self, *form) for form in forms if private.has_own_kernel(form[0])]
+        if reason := why_unguarded("cuda", guarded := self.self_check.guard.devices):
+            private.at_cuda_start(lambda: count_unchecked("each eager kernel", reason, "cuda"))
+        self._ops = [
+            _WatchedOp(self, device, op, pure)
+            for device in filter(private.key_of, guarded)
+            for name in (*_WATCHED, *_ON_CUDA * (device == "cuda"))
+            for op, pure in forms_of(name, device)
+            if private.has_own_kernel(op)
+        ]
         unwrap = on_risky_extension(self._give_way_to)
         with self.gate.while_others_rest():  # else it is a risk taken once, as for a rule
             self._set(self._ops)
@@ -165,7 +177,7 @@ class KernelWatch:
 
     def _give_way_to(self, extension: str) -> None:
         reason = f"the extension {extension} may call them from threads that must not wait"
-        self.self_check.count_unchecked("eager kernels", reason, "kernel")
+        self.self_check.count_unchecked("eager kernels", reason, layer="kernel")
         self._end()
 
     def _end(self) -> None:
@@ -181,7 +193,8 @@ class KernelWatch:
 class _WatchedOp:
     """`pure` is the form of the op that returns new tensors."""
 
-    def __init__(self, watch: KernelWatch, op: Operator, pure: Operator) -> None:
+    def __init__(self, watch: KernelWatch, device: str, op: Operator, pure: Operator) -> None:
+        self._device = device
         self._watch, self._op, self._pure, self._name = watch, op, pure, op_name(pure)
         self._by_signature: dict[Any, _Kind | None] = {}
         self._takes_numbers = takes_numbers(op)
@@ -193,7 +206,7 @@ class _WatchedOp:
     def set_in_sight(self, is_in_sight: bool) -> None:
         if is_in_sight != self._is_in_sight:
             self._is_in_sight = is_in_sight
-            DISPATCHER.watch(self._op, self._call if is_in_sight else None)
+            DISPATCHER.watch((self._op, self._device.upper()), self._call if is_in_sight else None)
             for kind in () if is_in_sight else self._kinds.values():
                 kind.check.enter_fast_path()
 
@@ -205,7 +218,7 @@ class _WatchedOp:
             watch.gate.wait()
         if (kind := self._kind_of(arguments, options)) is None:
             result, seconds = kernel(keys, *arguments, **options), _CALL_SECONDS
-        elif kind.route or kind.check.program.verdict == "wrong" or self._is_due(kind):
+        elif kind.route or kind.check.program.verdict == "wrong" or self._is_due(kind, arguments):
             return self._checked(kind, kernel, keys, arguments, options)
         else:
             seconds = _CALL_SECONDS + time.perf_counter() - start
@@ -232,7 +245,9 @@ class _WatchedOp:
         given = self._inputs(arguments, options)
         key = tuple(map(kind_of, flattened(given.values())))
         if key not in self._kinds and len(self._kinds) < _MOST_KINDS:
-            check = self._watch.self_check.program(None, self._name, None, 1, layer="kernel")
+            check = self._watch.self_check.program(
+                None, self._name, None, 1, layer="kernel", device=self._device
+            )
             self._kinds[key] = _Kind(check, _SECONDS_OF_A_CHECK)
             if kernel_call.has_route(self._name, given):
                 self._kinds[key].seconds += _SECONDS_OF_A_BYTE * kernel_call.bytes_for(
@@ -244,10 +259,12 @@ class _WatchedOp:
         kind = self._kinds.get(key)
         return None if kind is None or kind.check.is_over else kind
 
-    def _is_due(self, kind: _Kind) -> bool:
+    def _is_due(self, kind: _Kind, arguments: Any) -> bool:
         self_check = self._watch.self_check
         kind.calls += 1
         kind.check.count_call()
+        if self._device != "cpu" and devices.is_capturing(devices.device_of(arguments)):
+            return False
         if self_check.is_on_demand or BUDGET.is_paused:
             return self_check.is_on_demand and kind.calls in SAMPLED_CALLS
         if not kind.checks:
@@ -260,9 +277,16 @@ class _WatchedOp:
         self, kind: _Kind, kernel: Function, keys: Any, arguments: Any, options: Any
     ) -> Any:
         kind.check.refuse_if_wrong()
-        with self._checking():
+        call = None
+        # A copy of an operand may find no memory, which must not stop a call that may be right.
+        with (
+            self._checking(),
+            contextlib.nullcontext() if kind.route else kind.check.or_unchecked(),
+        ):
             call = self._call_of(arguments, options)
         result = kernel(keys, *arguments, **options)
+        if call is None:
+            return result
         with self._checking():
             if kind.route:
                 call.heal(result, kind.route)
@@ -290,6 +314,7 @@ class _WatchedOp:
         return {name: x for name, x in given.items() if name not in outs}
 
     def _judge(self, kind: _Kind, call: KernelCall, result: Any) -> None:
+        devices.wait_for(call.device)  # earlier work, which the budget need not pay for
         watch, start = self._watch, time.monotonic()
         results, is_thorough = flattened([result]), watch.self_check.is_thorough
 

@@ -39,7 +39,7 @@ class Gate:
 
 
 def _others_rest() -> bool:
-    others = [x.native_id for x in threading.enumerate() if x is not threading.current_thread()]
+    others = [x.native_id for x in threading.enumerate() if x.ident != threading.get_ident()]
     if not others or sys.platform != "linux":
         return not others
     before = list(map(_cpu_time, others))

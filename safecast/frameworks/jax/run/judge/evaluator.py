@@ -58,8 +58,9 @@ class Evaluator:
         seconds: float,
         loop_seconds: float,
         rounding: Rounding | None = None,
+        device: str = "cpu",
     ) -> None:
-        self._run_alone, self._rounding = run_alone, rounding
+        self._run_alone, self._rounding, self._device = run_alone, rounding, device
         self._deadline = time.monotonic() + seconds
         self._loop_seconds = loop_seconds
         self._program: Block | None = None
@@ -103,6 +104,8 @@ class Evaluator:
     def _op(self, op: Op, args: list[Bounded], scope: Scope) -> list[Bounded]:
         if op.name not in _TAKE_ANY_DTYPE:
             args = [arg.widened() for arg in args]
+        if self._device != "cpu":
+            args = linear.as_multiplied(op, args, self._device)
         try:
             if op.name in _ONE_RESULT:
                 return [_ONE_RESULT[op.name](op, *args)]

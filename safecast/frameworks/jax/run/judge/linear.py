@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from safecast.frameworks.jax.ir.dtypes import may_use_tf32
 from safecast.frameworks.jax.run.judge import slabs
 from safecast.frameworks.jax.run.judge.bounded import (
     Bounded,
@@ -83,6 +84,20 @@ def _products(
     return result.unknown_where(
         np.isfinite(value) & (carried > precision_of(dtype).largest * error)
     )
+
+
+def as_multiplied(op: Op, operands: list[Bounded], device: str) -> list[Bounded]:
+    """With the digits in doubt that TF32 may drop."""
+
+    def shortened(x: Bounded) -> Bounded:
+        value = x.widened().value
+        is_short = np.frexp(value.real)[0] * 2**11 % 1 + np.frexp(value.imag)[0] * 2**11 % 1 == 0
+        lost = np.where(is_short | ~np.isfinite(value), 0, 2.0**-10 * np.abs(value))
+        return Bounded(value, x.slack + lost) if lost.any() else x
+
+    dtypes = [value.type.dtype for value in op.operands]
+    is_tf32 = may_use_tf32(device, op.name, dtypes, lambda: op.attrs.get("precision_config", ""))
+    return list(map(shortened, operands)) if is_tf32 else operands
 
 
 def stacked(op: Op, side: str, x: Array) -> Array:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.guard.compilation import Compilation
 from safecast.frameworks.torch.guard.compiled_calls import ForwardCall
-from safecast.frameworks.torch.ir.calls import op_name
+from safecast.frameworks.torch.ir.calls import may_draw
 from safecast.table import Rule
 
 _ADVICE = (
@@ -53,7 +53,7 @@ class _CannotReplay(Exception):
 
 class _WithoutDraws(private.DispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op_name(op):
+        if may_draw(op, args, kwargs or {}):
             raise _CannotReplay("the graph draws random numbers")
         return op(*args, **(kwargs or {}))
 
@@ -67,8 +67,7 @@ def _replayed(
     copies = [x.clone() if torch.is_tensor(x) else x for x in inputs]
     floats = [x for x in copies if torch.is_tensor(x) and x.is_floating_point()]
     versions = list(map(private.version_of, floats))
-    is_on, dtype = call.watcher.autocast
-    with torch.autocast("cpu", dtype, enabled=is_on), _WithoutDraws():
+    with devices.casting(call.watcher.autocasts), _WithoutDraws():
         outputs = compilation.run_uncompiled(*copies)
     if list(map(private.version_of, floats)) != versions:
         raise _CannotReplay("the graph changes its inputs")

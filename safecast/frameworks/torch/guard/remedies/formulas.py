@@ -36,7 +36,9 @@ def formula_for(op: Operator, result: Any) -> Function | None:
 def _as_tensor(x: Any, dtype: torch.dtype) -> Any:
     """Halves are computed in float32, as by ATen."""
     wide = torch.promote_types(dtype, torch.float32)
-    return x.to(dtype).to(wide) if torch.is_tensor(x) else torch.full((), x, dtype=wide)
+    return (
+        x.to(dtype).to(wide) if torch.is_tensor(x) else torch.full((), x, dtype=wide, device="cpu")
+    )
 
 
 def _fmod(a: Any, b: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from safecast.frameworks.torch.ir.calls import flattened, norm_order
+from safecast.frameworks.torch.vocabulary import KEY_TILE
 
 Arguments = Mapping[str, Any]
 Kernel = Callable[[Arguments], Any]
@@ -166,6 +167,8 @@ SCREENS: Mapping[str, Callable[[tuple[Any, ...], Arguments], bool]] = {
     "add-mask": lambda arguments, options: len(arguments) > 9 and arguments[9] is not None,
     "scalar-loop": _has_floats,
     "widen": _has_floats,
+    "pad-keys": lambda arguments, options: arguments[2].shape[-2] % KEY_TILE > 0,
+    **dict.fromkeys(("slice-batch", "slice-columns", "slice-queries"), lambda *_: True),
 }
 """For each remedy, a quick test of the raw call that fails if the remedy could change nothing.
 Such a call is not matched at all."""

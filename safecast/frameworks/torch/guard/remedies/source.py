@@ -7,10 +7,9 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.fx import Node
 
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.guard.compilation import CURRENT, Compilation
 from safecast.frameworks.torch.ir.calls import reduced_lengths
 from safecast.frameworks.torch.ir.fx_view import FxView, example, line_of
@@ -64,7 +63,7 @@ def differentiate_without_autocast(compilation: Compilation, node: Node, rule: R
     def differentiate(original: private.Function, *arguments: Any, **options: Any) -> Any:
         if CURRENT.get() is not compilation:
             return original(*arguments, **options)
-        with torch.autocast("cpu", enabled=False):
+        with devices.casting({}):
             return original(*arguments, **options)
 
     @contextlib.contextmanager
