@@ -1,13 +1,15 @@
-"""The self-check over a long loop: python -m benchmarks.long_run FRAMEWORK [SECONDS]
+"""The self-check over a long loop: python -m benchmarks.long_run FRAMEWORK [SECONDS [WORD]]
 
 A checked function and an unguarded one take turns. The checked one has half of the time, so it
-gets half of the default budget. Ratios are of mean times, which hold the checks.
+gets half of the default budget. Ratios are of mean times, which hold the checks. A WORD picks
+the calls whose name has it.
 """
 
 from __future__ import annotations
 
 import os
 import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -77,18 +79,25 @@ def peak_megabytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 
-def main(framework: str, seconds: str = "60") -> None:
+def main(framework: str, seconds: str = "120", word: str = "") -> None:
     for name, *calls in {"jax": jax_pairs, "torch": torch_pairs}[framework]():
+        if word not in name:
+            continue
         for call in calls * 64:
             call()
         BUDGET._start_anew()
         before, checks = peak_megabytes(), safecast.status().self_check.to_json()["checked_calls"]
-        bare, checked = loop((calls[0], calls[1]), float(seconds))
+        thirds, peaks = [], []
+        for _ in range(3):
+            thirds.append(loop((calls[0], calls[1]), float(seconds) / 3))
+            peaks.append(peak_megabytes() - before)
+        bare, checked = map(statistics.mean, zip(*thirds, strict=True))
         result = safecast.status().self_check
         print(
             f"{name} of {bare * 1e6:.0f} us: {checked / bare:.3f}x, "
             f"{result.to_json()['checked_calls'] - checks} checks, "
-            f"{peak_megabytes() - before} MB more at the peak; {result.headline()}",
+            f"{BUDGET._spent / (float(seconds) / 2):.2%} of its time charged to the budget, "
+            f"{peaks} MB more at the peak after each third; {result.headline()}",
             flush=True,
         )
 

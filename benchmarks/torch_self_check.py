@@ -15,7 +15,6 @@ import hashlib
 import multiprocessing
 import os
 import resource
-import statistics
 import tempfile
 import time
 import warnings
@@ -27,7 +26,6 @@ import transformers
 
 import safecast
 from benchmarks.torch_programs import PROGRAMS
-from safecast.frameworks.torch.run.variants import compile_hidden
 
 
 class Run(NamedTuple):
@@ -62,27 +60,6 @@ def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
     # Remakes torch's thread pool, which two threads of a forked child would race to do.
     with concurrent.futures.ProcessPoolExecutor(1, fork, torch.set_num_threads, (1,)) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def steady_state(size: int) -> str:
-    """Both sides are in one process, and take turns. The control is a second unguarded one."""
-    safecast.install()
-    x, sides = torch.randn(size), []
-    for backend in (compile_hidden, "inductor", compile_hidden):
-        function = eval("lambda x: ((x + 1) * x).relu()")  # a code object of its own
-        sides.append(torch.compile(function, backend=backend))
-    rounds: list[list[float]] = [[], [], []]
-    for turn in range(1500):
-        side = (turn + turn // 3) % 3
-        start = time.thread_time()
-        for _ in range(50):
-            sides[side](x)
-        rounds[side].append((time.thread_time() - start) / 50)
-    checked, control = (
-        statistics.median(a / b for a, b in zip(side, rounds[0], strict=True))
-        for side in rounds[1:]
-    )
-    return f"a call of {1e6 * statistics.median(rounds[0]):.0f} us: {checked:.3f} ({control:.3f})"
 
 
 def costs(name: str) -> str:
@@ -122,9 +99,6 @@ def main() -> int:
         print(f"{name:20} {'same bits' if is_same else 'CHANGED'}; {checked.verdicts}", flush=True)
         if options.costs:
             print(f"{'':20} {costs(name)}", flush=True)
-    with tempfile.TemporaryDirectory() as os.environ["SAFECAST_CACHE"]:
-        for size in (64, 2**18) if options.costs else ():
-            print("steady state (control),", in_child(steady_state, size))
     return int(not is_harmless)
 
 

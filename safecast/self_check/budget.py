@@ -7,6 +7,8 @@ import threading
 import time
 
 _LEAST_ADVANCE, _MOST_ADVANCE, _ADVANCE_SHARE = 0.3, 1.0, 0.02
+_ADVANCE_OF_A_PROGRAM = 0.005
+"""Each uses up so much, or a script of many small ones would pay for their first checks twice."""
 RESERVE_SECONDS = 0.2
 """Of the advance, which a mere sample leaves to checks that are likelier to find a fault."""
 _PATIENCE_SECONDS = 5.0
@@ -39,7 +41,8 @@ class Budget:
     def affords(self, seconds: float) -> bool:
         """With an advance, since a process that has just begun has earned nothing."""
         advance = _LEAST_ADVANCE + _ADVANCE_SHARE * (time.monotonic() - self._start)
-        return self.share > 0 and seconds <= self.credit + min(advance, _MOST_ADVANCE)
+        advance = min(max(advance - _ADVANCE_OF_A_PROGRAM * self.programs, 0), _MOST_ADVANCE)
+        return self.share > 0 and seconds <= self.credit + advance
 
     def spend(self, seconds: float) -> None:
         with self._lock:
@@ -75,6 +78,7 @@ class Budget:
     def _start_anew(self) -> None:
         self._start, self._spent, self._lock = time.monotonic(), 0.0, threading.RLock()
         self._for_looks, self._filled = _LOOKING_SECONDS, self._start
+        self.programs = 0
         self._queue: dict[int, float] = {}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import json
 import math
 import os
@@ -36,7 +37,7 @@ class VerdictCache:
 
     key: str
 
-    @property
+    @functools.cached_property
     def path(self) -> Path:
         return cache_folder() / f"verdicts-{FORMAT}" / str(int(self.key, 16) % _SLOTS)
 

@@ -53,6 +53,7 @@ class Schedule:
     def is_due(self, input_count: int, is_constant: Callable[[int], bool]) -> bool:
         now, self.is_charged = time.monotonic(), self.is_resting
         self.calls += 1
+        BUDGET.programs += self.calls == 1
         if BUDGET.is_paused:
             is_due = False
         elif self.is_charged:

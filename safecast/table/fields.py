@@ -48,11 +48,13 @@ def some(value: Any) -> list[Any]:
 
 
 def typed(value: Any, kind: Any) -> Any:
+    if type(value) is kind:
+        return value
     if isinstance(kind, frozenset):
         return word(value, "word", kind)
     if get_origin(kind) is list:
         return [typed(item, get_args(kind)[0]) for item in many(value)]
-    if type(value) is not kind and not (kind is float and type(value) is int):
+    if not (kind is float and type(value) is int):
         raise SafecastError(f"expected {_KIND_NAMES[kind]}, got {reprlib.repr(value)}")
     return value
 

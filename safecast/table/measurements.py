@@ -105,6 +105,7 @@ class Record:
         return sorted(set(own).union(*alike))
 
 
+@functools.lru_cache(maxsize=256)
 def _outcomes(marks: str) -> dict[int, bool]:
     """By column, whether the fault is present."""
     return {n: mark != Measurement.ABSENT.value for n, mark in enumerate(marks) if mark in "CU."}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections.abc import Callable
@@ -21,6 +22,7 @@ _VERSION = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9})*")
 _NUMBER = re.compile(r"-?([0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?|inf)")
 
 
+@functools.lru_cache(maxsize=1024)
 def parse_version(text: str) -> Point:
     """The release's numbers, so that "2.7.0+cpu" and "2.7.0.dev1" both count as 2.7."""
     found = _VERSION.match(text)
@@ -52,10 +54,12 @@ class Range:
     excluded: frozenset[Point]
 
     @classmethod
+    @functools.lru_cache(maxsize=256)
     def of_versions(cls, text: str) -> Range:
         return cls._parse(text, _VERSION, parse_version, ">=0.4.30,<0.6.0")
 
     @classmethod
+    @functools.lru_cache(maxsize=256)
     def of_numbers(cls, text: str) -> Range:
         return cls._parse(text, _NUMBER, lambda number: (float(number),), ">=2,<4096")
 

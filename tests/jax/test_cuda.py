@@ -13,7 +13,7 @@ from safecast.frameworks.jax.guard.remedies.rewrite import rewrite
 from safecast.frameworks.jax.ir.graph import Graph, uncured_matches
 from safecast.frameworks.jax.run import executors
 from safecast.frameworks.jax.run.comparison import agree
-from safecast.frameworks.jax.run.lowered import Lowered
+from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
 from safecast.frameworks.jax.run.numpy_runner import NumpyRunner
 from safecast.frameworks.jax.run.switches import NO_LIBRARIES
 from safecast.guard.activation import load_table
@@ -113,7 +113,7 @@ def test_tf32_is_rounding_only_where_it_may_be_used(device, precision, is_allowe
     x = np.random.default_rng(0).uniform(1, 2, (8, 8)).astype(np.float32)
     short = (x.view(np.int32) & -(2**13)).view(np.float32)
     lowered = Lowered(for_cuda(lambda x: jnp.dot(x, x, precision=precision), x), None, device)
-    runner = NumpyRunner(lowered)
+    runner = NumpyRunner(lowered, bytecode_of(lowered.module))
     assert agree([short @ short], [x @ x], lowered.roundings) == is_allowed
     assert (runner.accepts([x], [short @ short]) is not False) == is_allowed
     assert (runner.flips([x], [short @ short]) is None) == is_allowed

@@ -35,6 +35,18 @@ def faulty():
     return jax.jit(lambda x: abs(x) > -1)
 
 
+def test_a_chaotic_loop_from_round_numbers_is_undecided_without_a_child(by_default, monkeypatch):
+    def step(v, _):
+        x, y, z = v
+        return v + 0.01 * jnp.stack([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z]), None
+
+    monkeypatch.delattr("safecast.sandbox.Sandbox._start")
+    safecast.install()
+    jax.jit(lambda v: jax.lax.scan(step, v, length=20000)[0])(np.ones(3, np.float32))
+    checks = safecast.status().self_check
+    assert checks or "undecided: rounding moves result 0 too far" in repr(checks)
+
+
 def test_a_real_fault_is_healed(needs_fault, monkeypatch):
     monkeypatch.delenv("SAFECAST_IGNORE_TABLE")
     needs_fault("nan-at-least-zero")

@@ -8,7 +8,9 @@ import functools
 import importlib
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -27,6 +29,8 @@ _PXLA = "jax._src.interpreters.pxla"
 # jaxlib's types move between releases, so they are named here and not imported.
 Executable: TypeAlias = Any
 CompileOptions: TypeAlias = Any
+XLA_STARTS = ContextVar[threading.Event | None]("safecast.jax.xla", default=None)
+"""Set once a compile has passed the last of our hooks."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class CompileRequest:
     def __call__(self, module: ir.Module, options: CompileOptions) -> Any:
         given = {**self._given, **dict(zip(self._places, (module, options), strict=True))}
         positions = [key for key in given if isinstance(key, int)]
+        if (starting := XLA_STARTS.get()) and not isinstance(self._wrapped, _Wrapper):
+            starting.set()
         return self._wrapped(*[given.pop(position) for position in positions], **given)
 
     @property

@@ -1,4 +1,7 @@
-"""The self-check for JAX: how a program is compiled under it, and which way each call goes."""
+"""The self-check for JAX: how a program is compiled under it, and which way each call goes.
+
+The judges are imported when they are first needed, or meanwhile by `Executors`.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +20,12 @@ from safecast.adapter import Detach
 from safecast.frameworks.jax import private, tap
 from safecast.frameworks.jax.private import CompileOptions, Executable
 from safecast.frameworks.jax.run import module_edits
-from safecast.frameworks.jax.run.call_judge import CallJudge
 from safecast.frameworks.jax.run.callbacks import is_in_callback
-from safecast.frameworks.jax.run.comparison import is_constant
 from safecast.frameworks.jax.run.executors import Executor, Executors, Snapshot, on_host
 from safecast.frameworks.jax.run.fast_path import FAST_PATH, seconds_in_python
-from safecast.frameworks.jax.run.literals import Array
+from safecast.frameworks.jax.run.literals import Array, is_constant
 from safecast.frameworks.jax.run.lowered import Lowered
 from safecast.frameworks.jax.run.non_finite import Lookout
-from safecast.frameworks.jax.run.sandboxed_judge import SandboxedJudge
 from safecast.frameworks.jax.run.variants import BY_NAME, INTERPRETED, USUAL
 from safecast.judge import Verdict
 from safecast.sandbox.session import OutOfTime
@@ -183,6 +183,8 @@ class CheckedExecutable:
 
     def _heal_if_fatal(self, inputs: list[Array] | None) -> None:
         """For a program that an earlier process died in: turns to a way that a child survives."""
+        from safecast.frameworks.jax.run.sandboxed_judge import SandboxedJudge
+
         executors = self._executors
 
         def names() -> Iterator[str]:
@@ -223,6 +225,8 @@ class CheckedExecutable:
         return None
 
     def _checked(self, snapshot: Snapshot) -> list[jax.Array]:
+        from safecast.frameworks.jax.run.call_judge import CallJudge
+
         check, executors = self._check, self._executors
         if self._may_kill and self._current.variant is USUAL:
             self._may_kill = False

@@ -30,7 +30,7 @@ from safecast.self_check.budget import BUDGET
 from safecast.self_check.check import SPOILED, ZERO_SIGN, Uncheckable
 from safecast.self_check.limits import Limits
 
-_LEAST_NUMPY_SECONDS = 0.1
+_LEAST_NUMPY_SECONDS, _LOOP_SECONDS = 0.1, 0.25
 _SANDBOX_SECONDS = 2.5
 """Once a program has spent this there without a conviction, only the budget lets it in again."""
 _LEAST_DEADLINE, _SECONDS_FOR_AN_OP, _SECONDS_FOR_AN_ELEMENT = 20.0, 0.02, 2e-7
@@ -153,6 +153,8 @@ class CallJudge(contextlib.ExitStack):
         seconds = _LEAST_NUMPY_SECONDS + executors.compile_seconds + 3 * self._seconds
         if runner.plain_seconds > seconds:
             raise TooSlow
+        if "while" in self._lowered.names:  # one that is not soon done may take hours
+            seconds = min(seconds, _LOOP_SECONDS + runner.plain_seconds + 3 * self._seconds)
         return runner.run_plainly(inputs, seconds, Limits(executors.is_thorough))
 
     def _run_plainly(self, inputs: Arrays) -> list[Array]:
@@ -230,6 +232,8 @@ class CallJudge(contextlib.ExitStack):
     def _ask_sandbox(self) -> Verdict:
         if self._executors.sandbox_seconds > max(_SANDBOX_SECONDS, BUDGET.credit):
             return self._undecided("a plain run keeps differing in {}")
+        if self._may_be_chaotic and self._compiled.is_chaotic(self._outputs):
+            return self._undecided("rounding moves {} too far")
         start, is_shared = time.monotonic(), self._agree(self._outputs, self._plain)
         try:
             verdict = self._fault.verdict
@@ -266,14 +270,17 @@ class CallJudge(contextlib.ExitStack):
         lowered, inputs = self._lowered, self._snapshot.inputs
         seconds = _LEAST_DEADLINE + _SECONDS_FOR_AN_OP * len(lowered.ops)
         seconds += _SECONDS_FOR_AN_ELEMENT * lowered.elements
-        if "while" in lowered.names and (disputed := self._compiled.open):
-            is_hurried = not self._executors.is_thorough and all(map(self._rounds, disputed))
-            seconds = limits.SECONDS if is_hurried else seconds
+        seconds = limits.SECONDS if self._may_be_chaotic else seconds
         return self._sandbox.assess_within(seconds, self._current.variant, inputs, self._outputs)
 
-    def _rounds(self, position: int) -> bool:
-        """In a loop, chaos is then a likelier cause of a difference than a fault is."""
-        return self._lowered.roundings[position].may_cancel
+    @property
+    def _may_be_chaotic(self) -> bool:
+        """In a loop that rounds, chaos is a likelier cause of a difference than a fault is. A
+        thorough check looks into it all the same."""
+        lowered, disputed = self._lowered, self._compiled.open
+        if self._executors.is_thorough or "while" not in lowered.names or not disputed:
+            return False
+        return all(lowered.roundings[n].may_cancel for n in disputed)
 
     def _agree(self, one: Arrays, other: Arrays) -> bool:
         return comparison.agree(one, other, self._lowered.roundings)

@@ -14,7 +14,6 @@ import numpy as np
 
 from safecast.frameworks.jax.ir.dtypes import type_of
 from safecast.frameworks.jax.ir.ops import attributes_of
-from safecast.frameworks.jax.run.comparison import agree
 from safecast.frameworks.jax.run.lowered import CALLBACK_TARGET, Lowered, has_side_effect
 from safecast.frameworks.jax.run.roundings import Rounding, coarseness_of
 from safecast.table import TensorType
@@ -107,6 +106,8 @@ class CallbackReplay:
                 self._bytes += sum(x.nbytes for x in asked + given) + _BYTES_OF_AN_ENTRY
                 self._entries[index].append((asked, given))
             return answer
+        from safecast.frameworks.jax.run.comparison import agree  # see self_check.py
+
         asked, given = self._pending[index].popleft() if self._pending[index] else ([], [])
         roundings = [self._rounding] * len(asked)
         if results and not (given and agree(args[tokens:], asked, roundings)):

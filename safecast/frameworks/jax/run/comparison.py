@@ -26,14 +26,6 @@ _NUDGES = {"bfloat16": (1, 2), "float16": (2, 4), "float32": (8, 32), "float64":
 """In last places."""
 
 
-def is_constant(x: Array) -> bool:
-    """True if it holds one value throughout, or is a lone zero."""
-    flat = x.reshape(-1)
-    if flat.size < 2:
-        return flat.size == 1 and bool(flat[0] == 0)
-    return all(bool((part == flat[0]).all()) for part in (flat[-64:], flat))
-
-
 def _slabs(*arrays: Any) -> Iterator[list[Any]]:
     """In a dtype that NumPy is quick in, and small enough to cost no memory."""
     dtype = arrays[0].dtype
@@ -157,6 +149,11 @@ def nudged(x: Array, size: float) -> Any:
         flips = np.minimum(part & low, 1) * words.dtype.type(bit)
         np.bitwise_xor(part, flips, out=result[start : start + _SLAB])
     return result.view(x.dtype).reshape(x.shape)
+
+
+def stepped(x: Array) -> Any:
+    """Each number of 32 bits or more but zero, a last place nearer to zero."""
+    return np.nextafter(x, x.dtype.type(0)) if x.dtype.kind == "f" and x.itemsize > 2 else x
 
 
 def all_nudged(inputs: Arrays, size: float, is_whole: bool) -> list[Any]:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
+import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -16,13 +20,16 @@ from safecast.frameworks.jax import private
 from safecast.frameworks.jax.private import Executable
 from safecast.frameworks.jax.run import module_edits, variants
 from safecast.frameworks.jax.run.callbacks import CallbackReplay
-from safecast.frameworks.jax.run.comparison import Arrays
-from safecast.frameworks.jax.run.lowered import Lowered
-from safecast.frameworks.jax.run.numpy_runner import NumpyRunner
+from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
 from safecast.frameworks.jax.run.switches import SIMPLIFIER
 from safecast.frameworks.jax.run.variants import INTERPRETED, USUAL, Variant
+from safecast.self_check.budget import BUDGET
 from safecast.self_check.check import SelfCheck, Uncheckable
 from safecast.self_check.limits import Limits, Usage, memory_of
+
+if TYPE_CHECKING:
+    from safecast.frameworks.jax.run.comparison import Arrays
+    from safecast.frameworks.jax.run.numpy_runner import NumpyRunner
 
 _SPARE_BYTES = 2**26
 _FEW_OPS, _FEW_ELEMENTS = 150, 2**18
@@ -37,6 +44,12 @@ def on_host(array: Any) -> Any:
     for shard in shards:
         whole[shard.index] = shard.data
     return whole
+
+
+def _numpy_runner(lowered: Lowered, bytecode: bytes) -> NumpyRunner:
+    from safecast.frameworks.jax.run.numpy_runner import NumpyRunner
+
+    return NumpyRunner(lowered, bytecode)
 
 
 def _usage(device: Any) -> Usage:
@@ -135,9 +148,34 @@ class Executors:
 
     def usual(self, module: ir.Module) -> Executor:
         start = time.monotonic()
-        self._built[USUAL] = Executor(USUAL, self.request(module, self.lowered.options))
+        with self._reading_meanwhile():
+            self._built[USUAL] = Executor(USUAL, self.request(module, self.lowered.options))
         self.compile_seconds = time.monotonic() - start
         return self._built[USUAL]
+
+    @contextlib.contextmanager
+    def _reading_meanwhile(self) -> Iterator[None]:
+        """XLA lets go of the GIL, and leaves a core idle for most of a compile."""
+
+        def read(bytecode: bytes) -> None:
+            starting.wait()  # else it would hold up the rules
+            with contextlib.suppress(Exception):  # the check meets it again
+                self.numpy_runner = _numpy_runner(self.lowered, bytecode)
+                self.lowered.work_out_from(bytecode)
+                importlib.import_module(f"{__package__}.call_judge")
+
+        with contextlib.ExitStack() as stack:
+            starting = threading.Event()
+            stack.callback(private.XLA_STARTS.reset, private.XLA_STARTS.set(starting))
+            if len(self.lowered.ops) > _FEW_OPS and not BUDGET.is_paused:
+                with contextlib.suppress(Exception):
+                    reader = threading.Thread(
+                        None, read, "safecast", [bytecode_of(self.lowered.module)]
+                    )
+                    reader.start()
+                    stack.callback(reader.join)
+                    stack.callback(starting.set)
+            yield
 
     def get(self, variant: Variant) -> Executor:
         if variant not in self._built:
@@ -145,7 +183,8 @@ class Executors:
             is_plain = variant is INTERPRETED or set(SIMPLIFIER) <= set(variant.passes_off)
             edits = [module_edits.select_by_masks] if is_plain and self.has_masks else []
             if variant is INTERPRETED:
-                runner = NumpyRunner(lowered, *edits) if edits else self.numpy_runner
+                module = module_edits.edited(lowered.module, *edits)
+                runner = _numpy_runner(lowered, bytecode_of(module)) if edits else self.numpy_runner
                 self._built[variant] = Executor(variant, numpy_runner=runner)
             else:
                 executable = variant.compile(self.request, lowered, *edits)
@@ -159,7 +198,10 @@ class Executors:
 
     @functools.cached_property
     def numpy_runner(self) -> NumpyRunner:
-        start, runner = time.monotonic(), NumpyRunner(self.lowered)
+        start, runner = (
+            time.monotonic(),
+            _numpy_runner(self.lowered, bytecode_of(self.lowered.module)),
+        )
         self.setup_seconds += time.monotonic() - start
         return runner
 

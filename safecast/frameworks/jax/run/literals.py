@@ -114,3 +114,11 @@ def as_list(array: Array) -> list[Any]:
     repeated, dtype = period(array), array.dtype.name
     kind: Any = bool if dtype == "bool" else int if "int" in dtype else float
     return [str(complex(x)) if dtype.startswith("complex") else kind(x) for x in repeated] or [0]
+
+
+def is_constant(x: Array) -> bool:
+    """True if it holds one value throughout, or is a lone zero."""
+    flat = x.reshape(-1)
+    if flat.size < 2:
+        return flat.size == 1 and bool(flat[0] == 0)
+    return all(bool((part == flat[0]).all()) for part in (flat[-64:], flat))

@@ -10,6 +10,7 @@ import itertools
 import types
 from typing import Any
 
+from jax.interpreters import mlir
 from jaxlib.mlir import ir, passmanager
 
 from safecast.frameworks.jax.ir.dtypes import bits, type_of
@@ -59,6 +60,13 @@ class Lowered:
                 settings.append((name, getattr(build, name)))
         level = build.debug_options.xla_backend_optimization_level
         return f"{digest.hexdigest()} {level} {settings} {sorted(overrides)}"
+
+    def work_out_from(self, bytecode: bytes) -> None:
+        """What each check needs, in a context of its own: another thread may be using ours."""
+        with mlir.make_ir_context():
+            twin = Lowered(ir.Module.parse(bytecode), self.options, self.device)
+            for name in ("donated", "elements", "names", "roundings", "sizes"):
+                setattr(self, name, getattr(twin, name))
 
     @property
     def line(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from safecast._errors import Inconclusive
-from safecast.frameworks.jax.run import module_edits, reader
+from safecast.frameworks.jax.run import reader
 from safecast.frameworks.jax.run.comparison import Arrays, agree
 from safecast.frameworks.jax.run.judge import (
     Evaluator,
@@ -28,7 +28,7 @@ from safecast.frameworks.jax.run.judge.bounded import (
     precision_of,
     settled,
 )
-from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
+from safecast.frameworks.jax.run.lowered import Lowered
 from safecast.frameworks.jax.run.program import Op
 from safecast.frameworks.jax.run.worker import compare
 from safecast.judge import Case, Verdict
@@ -39,8 +39,9 @@ _SECONDS_OF_AN_OP, _SECONDS_OF_AN_ELEMENT, _SLOW_MULTIPLE = 3e-5, 4e-10, 50
 
 
 class NumpyRunner:
-    def __init__(self, lowered: Lowered, *edits: module_edits.Edit) -> None:
-        self._program = reader.read(bytecode_of(module_edits.edited(lowered.module, *edits)), None)
+    def __init__(self, lowered: Lowered, bytecode: bytes) -> None:
+        """It leaves the module's context alone, so another thread may be compiling in that."""
+        self._program = reader.read(bytecode, None, has_lines=False)
         self._lowered = lowered
         self.knows_every_op = all(map(is_known, self._program.walk(bodies=True)))
 

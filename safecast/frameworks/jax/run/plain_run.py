@@ -40,6 +40,16 @@ class PlainRun:
             return None
         return self.undecided("rounding moves {} too far", len(outputs)) if self.open else RIGHT
 
+    def is_chaotic(self, outputs: Arrays) -> bool:
+        """True if a last place of each input, round numbers too, moves each open result grossly.
+        NaN and inf that only `outputs` have are never put down to that."""
+        moved = self._run([comparison.stepped(x) for x in self._inputs])
+        return all(
+            comparison.is_gross(moved[n], self.outputs[n])
+            and not comparison.loses_numbers([self.outputs[n]], [outputs[n]])
+            for n in self.open
+        )
+
     def undecided(self, reason: str, total: int) -> Verdict:
         return undecided_in(
             [OutputKey("result", n) for n in self.open or range(total)], total, reason

@@ -27,16 +27,16 @@ MAX_OPS = 200_000
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", os.path.dirname(os.__file__))
 
 
-def read(bytecode: bytes, line: str | None) -> Block:
+def read(bytecode: bytes, line: str | None, has_lines: bool = True) -> Block:
     """Tokens and tuples are left out. `line` stands in where an op names none of the user's."""
     with mlir.make_ir_context():
         module = ir.Module.parse(bytecode)
-        reader = _Reader(module)
-        return reader.main(line)
+        return _Reader(module, has_lines).main(line)
 
 
 class _Reader:
-    def __init__(self, module: ir.Module) -> None:
+    def __init__(self, module: ir.Module, has_lines: bool) -> None:
+        self._has_lines = has_lines
         self.functions = {
             ir.StringAttr(op.attributes["sym_name"]).value: op.operation
             for op in module.body.operations
@@ -93,7 +93,7 @@ class _Reader:
             dialect, _, name = op.name.partition(".")
             operands = [scope[operand] for operand in op.operands]
             attrs = _attributes(op)
-            line = self._line(op, outer_line)
+            line = self._line(op, outer_line) if self._has_lines else None
             if name in CALLEE_ATTRS:
                 callee = ir.FlatSymbolRefAttr(op.attributes[CALLEE_ATTRS[name]]).value
                 inner = self.functions[callee].regions[0]
