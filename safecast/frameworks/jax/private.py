@@ -9,7 +9,7 @@ import importlib
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -112,7 +112,7 @@ class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
 
 
 class CompileHook:
-    """Sends each compile through a handler, above the persistent cache.
+    """Sends each compile for some devices through a handler, above the persistent cache.
 
     Another library may wrap the same function after us. We cannot leave its chain then, so the
     wrapper stays there and does nothing until the next `set`.
@@ -122,11 +122,11 @@ class CompileHook:
         self._handler: Handler | None = None
         self._wrapper: Any = None
 
-    def set(self, handler: Handler) -> None:
+    def set(self, handler: Handler, devices: Collection[str] = ("cpu",)) -> None:
         compiler = importlib.import_module(_MODULE)
         current = getattr(compiler, _FUNCTION, None)
         _check_signature(current)
-        self._handler = handler
+        self._handler, self._devices = handler, devices
         if self._wrapper is None or current is self._wrapper.__wrapped__:
             self._wrapper = _Wrapper(current, self._call)
             setattr(compiler, _FUNCTION, self._wrapper)
@@ -141,19 +141,17 @@ class CompileHook:
     def _call(self, wrapped: Any, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         handler = self._handler
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        clients = [value for value in given.values() if hasattr(value, "platform")]
-        if handler is None:
+        devices = [device_of(value) for value in given.values() if hasattr(value, "platform")]
+        if handler is None or (devices and devices[0] not in self._devices):
             return wrapped(*args, **kwargs)
         modules = [key for key, value in given.items() if isinstance(value, ir.Module)]
         options = [key for key, value in given.items() if hasattr(value, "env_option_overrides")]
-        if not clients or len(modules) != 1 or len(options) != 1:
+        if not devices or len(modules) != 1 or len(options) != 1:
             problem = f"{_FUNCTION} got no client, module and options; upgrade safecast"
             warn_unguarded("jax", problem)
             return wrapped(*args, **kwargs)
         places = modules[0], options[0]
-        request = CompileRequest(
-            wrapped, {**given, **dict.fromkeys(places)}, places, device_of(clients[0])
-        )
+        request = CompileRequest(wrapped, {**given, **dict.fromkeys(places)}, places, devices[0])
         return handler(request, *(given[place] for place in places))
 
 

@@ -40,8 +40,6 @@ def attach(
     def compile_and_keep(
         request: private.CompileRequest, module: ir.Module, options: CompileOptions
     ) -> Any:
-        if request.device not in devices:
-            return request(module, options)
         program = compile(request, module, options)
         programs[id(program.executable)] = program
         # JAX may use the executable again for as long as it has the module.
@@ -61,7 +59,7 @@ def attach(
 
     untap = private.tap_calls(call, for_fast_path, lambda e: programs.get(id(e)))
     hook = private.CompileHook()
-    hook.set(compile_and_keep)
+    hook.set(compile_and_keep, devices)
     if private.backend_has_started():
         clear_caches()
 

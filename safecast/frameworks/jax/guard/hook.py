@@ -29,7 +29,7 @@ IS_RECOMPILE = ContextVar("safecast.jax", default=False)
 
 def attach(guard: Guard) -> Callable[[], None]:
     shield = RuleRewriter(guard)
-    _HOOK.set(shield.compile)
+    _HOOK.set(shield.compile, guard.devices)
     private.at_backend_start(facts.keep_flags)
     if private.backend_has_started():
         clear_caches()
@@ -68,8 +68,6 @@ class RuleRewriter:
         module: ir.Module,
         users_options: CompileOptions,
     ) -> Any:
-        if compile_module.device not in self._guard.devices:
-            return compile_module(module, users_options)
         try:
             cured, options, rules = self._cure(module, users_options, compile_module.device)
         except (SafecastError, Warning):

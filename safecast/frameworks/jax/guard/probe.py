@@ -78,8 +78,10 @@ def use_target_device() -> None:
 
 
 def _devices() -> list[Any]:
-    if not backend_has_started():  # every release knows this flag
-        use_target_device()
+    if not backend_has_started():
+        if not os.environ.get("JAX_PLATFORMS"):
+            use_target_device()
+        # Every release knows this flag.
         count = f"--xla_force_host_platform_device_count={MOST_DEVICES}"
         os.environ["XLA_FLAGS"] = " ".join([*xla_flags(), count])
     return list(jax.devices(target_device()))
