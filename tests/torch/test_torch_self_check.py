@@ -592,3 +592,9 @@ def test_a_check_keeps_no_tensor_alive(by_default):
     finally:
         gc.enable()
     assert tally().to_json()["checked_calls"] == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rounding_to_decimals_may_differ_in_its_last_bit(dtype):
+    x = torch.linspace(0, 9, 1001, dtype=dtype)
+    assert safecast.verify(torch.compile(lambda x: x.round(decimals=2)), x)

@@ -18,7 +18,7 @@ from safecast.frameworks.torch.run.snapshot import address, wide
 from safecast.frameworks.torch.vocabulary import MOVING, VIEWS
 
 # These move or choose values, so every way to compile them gives the same bits.
-EXACT = {*VIEWS, *MOVING} | {
+_EXACT = {*VIEWS, *MOVING} | {
     "abs", "adaptive_max_pool2d", "amax", "amin", "aminmax", "as_strided_scatter", "bernoulli",
     "ceil", "clamp", "clamp_max", "clamp_min", "clone", "copysign", "cummax", "cummin",
     "diagonal_backward", "diagonal_scatter", "eye", "fill", "floor", "fmax", "fmin", "full",
@@ -45,6 +45,15 @@ COMPOUND = re.compile(
 )
 _TABLE_LENGTH = 2**18 + 3
 _SAMPLE = 4096
+
+
+@functools.cache
+def is_exact(op: Operator) -> bool:
+    if "decimals" in op.name():  # it scales by a power of ten, and back
+        return False
+    return (
+        op_name(op).removesuffix("_") in _EXACT or op.is_view or torch.Tag.inplace_view in op.tags
+    )
 
 
 def plainly(op: Operator, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -100,7 +109,7 @@ class Jitter:
         if "empty" in name:
             return self._garbage(op(*arguments, **options))
         is_whole_quotient = name == "floor_divide" or options.get("rounding_mode") == "floor"
-        if name in EXACT or is_whole_quotient or op.is_view or torch.Tag.inplace_view in op.tags:
+        if is_exact(op) or is_whole_quotient:
             return op(*arguments, **options)
         floats = [x for x in flattened(arguments) if _can_move(x)]
         if name in CASTS:

@@ -12,7 +12,7 @@ import torch
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import flattened, op_name
 from safecast.frameworks.torch.private import Operator
-from safecast.frameworks.torch.run.arithmetic import CASTS, COMPOUND, EXACT, is_inexact
+from safecast.frameworks.torch.run.arithmetic import CASTS, COMPOUND, is_exact, is_inexact
 from safecast.frameworks.torch.run.snapshot import address
 
 
@@ -65,7 +65,7 @@ def _holds(source: Any, target: Any) -> bool:
 @functools.cache
 def _own(op: Operator) -> Rounding:
     name = op_name(op).removesuffix("_")
-    if name in EXACT or op.is_view or torch.Tag.inplace_view in op.tags:
+    if is_exact(op):
         return Rounding.NONE
     is_elementwise = name in CASTS or (torch.Tag.pointwise in op.tags and not COMPOUND.search(name))
     return Rounding.ELEMENTWISE if is_elementwise else Rounding.SUMS
