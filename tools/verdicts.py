@@ -78,7 +78,7 @@ def call(sandbox: Sandbox, function: Callable[..., Any], *arguments: Any) -> str
 
 
 def faulty(framework: str, sandbox: Sandbox) -> Verdicts:
-    rules = [rule for rule in matrix.TABLE.of(framework) if rule.tier == "default"]
+    rules = [rule for rule in matrix.rules_for(framework) if rule.tier == "default"]
     if framework == "torch":
         rules = [rule for rule in rules if "program" in rule.probes[0]]
     for rule in rules:

@@ -419,7 +419,10 @@ if how != "unguarded":
 torch.manual_seed(0)
 nn = torch.nn
 layers = nn.Linear(8, 512), nn.BatchNorm1d(512), nn.Dropout(), nn.Linear(512, 600), nn.Tanh()
-model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), bucket_cap_mb=1)
+class Net(nn.Sequential):  # within DDP, Dynamo compiles only a `forward` of the user's
+    def forward(self, x):
+        return super().forward(x)
+model = nn.parallel.DistributedDataParallel(Net(*layers), bucket_cap_mb=1)
 optimizer, compiled = torch.optim.SGD(model.parameters(), 0.1), torch.compile(model)
 mean = torch.compile(lambda x: collectives.all_reduce(x, "sum", torch.distributed.group.WORLD) / 2)
 torch.manual_seed(rank)
