@@ -19,13 +19,18 @@ _CHUNK = 2**18
 _MOST_ELEMENTS = 2**21
 _SMALL_SHARE = 0.01
 """The most that an element may be off by for the sake of larger ones, where no sum joins them."""
+_MOST_FLOAT32_NOISE = 1e38
 
 
-def _chunks(*tensors: Any, is_wide: bool = True) -> Iterator[list[Any]]:
-    """Flat and widened, a little at a time, since a tensor may fill much of the memory."""
+def _chunks(*tensors: Any) -> Iterator[list[Any]]:
+    """Flat, a little at a time, since a tensor may fill much of the memory."""
     flat = [x.reshape(-1) for x in tensors]
     for start in range(0, len(flat[0]), _CHUNK):
-        yield [x[start : start + _CHUNK].to(wide(x.dtype) if is_wide else x.dtype) for x in flat]
+        yield [x[start : start + _CHUNK] for x in flat]
+
+
+def _widened(tensor: Tensor) -> Any:
+    return tensor.to(wide(tensor.dtype))
 
 
 def _distance(one: Any, other: Any) -> Any:
@@ -34,6 +39,10 @@ def _distance(one: Any, other: Any) -> Any:
         return torch.where(one == other, 0.0, math.inf).double()
     distance = (one - other).abs().nan_to_num_(math.inf, math.inf)
     return distance.masked_fill_((one == other) | (one.isnan() & other.isnan()), 0)
+
+
+def _sum_of_squares(values: Tensor) -> float:
+    return float(values.abs().square_().sum())
 
 
 class Difference:
@@ -58,21 +67,19 @@ class Difference:
             return len(self._places) > 0
         if not self._tiny:
             return not torch.equal(self._got, self._plain)
-        pairs = _chunks(self._got, self._plain, is_wide=self._plain.dtype != torch.float32)
+        pairs = (parts for _, *parts in self._suspects())
         return any((_distance(got, plain) > self._least_slack(plain)).any() for got, plain in pairs)
 
     def allow_for(self, jittered: Tensor) -> None:
         """An element is explained if this run moved it about as far as the compiler did."""
-        pooled = 0.0
+        noise = 0.0
         if is_inexact(jittered):
             step = jittered.numel() // 4096 | 1
-            one, other = (x.reshape(-1)[::step].to(wide(x.dtype)) for x in (jittered, self._plain))
-            pooled = typical(one - other)
+            one, other = (_widened(x.reshape(-1)[::step]) for x in (jittered, self._plain))
+            noise = self._margin * typical(one - other)
 
         def slack(plain: Tensor, moved: Any) -> Any:
-            return self._least_slack(plain, self._margin * pooled) + self._margin * _distance(
-                moved, plain
-            )
+            return self._least_slack(plain, noise) + self._margin * _distance(moved, plain)
 
         if self._places is not None:
             plain = self._at(self._plain)
@@ -81,13 +88,13 @@ class Difference:
             return
         places: list[Any] = []
         slacks = []
-        for n, (got, plain, moved) in enumerate(_chunks(self._got, self._plain, jittered)):
+        for suspects, got, plain, moved in self._suspects(jittered, noise=noise):
             if sum(len(part) for part in places) > _MOST_ELEMENTS:
                 self.is_partial = True
                 break
             allowed = slack(plain, moved)
             beyond = (_distance(got, plain) > allowed).nonzero()[:, 0]
-            places.append(beyond + n * _CHUNK)
+            places.append(suspects[beyond])
             slacks.append(allowed[beyond])
         self._places, self._slack = torch.cat(places), torch.cat(slacks)
 
@@ -114,15 +121,30 @@ class Difference:
     def sizes(self) -> tuple[float, float]:
         """The norms of the difference and of the plain result; of whole numbers, their counts."""
         error = size = 0.0
-        for got, plain in _chunks(self._got, self._plain):
-            distance = _distance(got, plain)
-            if is_inexact(plain):
-                sizes = plain.abs().nan_to_num_(0, 0)
-                error += float(torch.where(distance.isinf(), sizes, distance).square().sum())
-                size += float(sizes.square().sum())
-            else:
-                error, size = error + int(distance.count_nonzero()), size + len(plain)
+        for pair in _chunks(self._got, self._plain):
+            got, plain = map(_widened, pair)
+            if not is_inexact(plain):
+                error, size = error + int((got != plain).count_nonzero()), size + len(plain)
+                continue
+            if not math.isfinite(squares := _sum_of_squares(got - plain)):
+                distance, plain = _distance(got, plain), plain.abs().nan_to_num_(0, 0)
+                squares = _sum_of_squares(torch.where(distance.isinf(), plain, distance))
+            error, size = error + squares, size + _sum_of_squares(plain)
         return math.sqrt(error), math.sqrt(size)
+
+    def _suspects(self, *others: Tensor, noise: float = 0) -> Iterator[list[Any]]:
+        """For each chunk, the places that may differ, and each tensor's widened values there.
+
+        A pass in float32 leaves out those that are clearly within the least slack."""
+        for n, parts in enumerate(_chunks(self._got, self._plain, *others)):
+            if self._plain.is_floating_point() and self._plain.itemsize <= 4:
+                got, plain = parts[0].float(), parts[1].float()
+                slack = self._least_slack(plain, min(noise, _MOST_FLOAT32_NOISE))
+                places = (~((got - plain).abs_().mul_(1.01) < slack)).nonzero()[:, 0]
+                parts = [x[places] for x in parts]
+            else:
+                places = torch.arange(len(parts[0]), device=self._plain.device)
+            yield [places + n * _CHUNK, *map(_widened, parts)]
 
     def _least_slack(self, plain: Tensor, noise: float = 0) -> Any:
         if not self._tiny:
@@ -133,7 +155,7 @@ class Difference:
         return sizes * self._unit + floor + self._tiny
 
     def _at(self, tensor: Tensor) -> Any:
-        return tensor.reshape(-1)[self._places].to(wide(tensor.dtype))
+        return _widened(tensor.reshape(-1)[self._places])
 
     def _keep(self, chosen: Any) -> None:
         self._places, self._slack = self._places[chosen], self._slack[chosen]
