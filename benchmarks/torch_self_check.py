@@ -1,6 +1,6 @@
 """The self-check on healthy PyTorch programs, against unguarded: verdicts, bits and costs.
 
-python -m benchmarks.torch_self_check [NAME ...] [--steps 2] [--costs]
+python -m benchmarks.torch_self_check [NAME ...] [--steps 2] [--costs] [--rounds 3]
 
 No rule is on. Times are wall time on one thread. With --costs, a first process misses the caches of
 AOTAutograd and Inductor but finds its C++ built, which leaves out a cost that both sides share.
@@ -18,7 +18,8 @@ import resource
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -62,18 +63,29 @@ def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def costs(name: str) -> str:
+def first_and_second(name: str) -> tuple[Run, Run, Run, Run]:
+    """A first process, bare and checked, and then a second one."""
     tag = os.urandom(4).hex()
     with tempfile.TemporaryDirectory() as os.environ["SAFECAST_CACHE"]:
-        first, second = (
-            [in_child(run, name, 1, is_checked, f"{tag}-{is_checked}") for is_checked in order]
-            for order in ((False, True), (True, False))
+        bare, checked, warm_checked, warm_bare = (
+            in_child(run, name, 1, is_checked, f"{tag}-{is_checked}")
+            for is_checked in (False, True, True, False)
         )
+    return bare, checked, warm_bare, warm_checked
+
+
+def costs(name: str, rounds: int) -> str:
+    bare, checked, *warm = zip(*(first_and_second(name) for _ in range(rounds)), strict=True)
+
+    def times(bare: Sequence[Run], checked: Sequence[Run]) -> str:
+        ratios = [one.seconds / other.seconds for one, other in zip(checked, bare, strict=True)]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        return f"{median(ratios):.2f}x ({spread}) of {median(x.seconds for x in bare):.1f} s"
+
+    memory, bare_memory = (max(x.memory for x in runs) for runs in (checked, bare))
     return (
-        f"first process {first[1].seconds / first[0].seconds:.2f}x of {first[0].seconds:.1f} s, "
-        f"memory {first[1].memory / first[0].memory:.2f}x "
-        f"({(first[1].memory - first[0].memory) >> 10:+} MB); "
-        f"second {second[0].seconds / second[1].seconds:.2f}x of {second[1].seconds:.1f} s"
+        f"first process {times(bare, checked)}, memory {memory / bare_memory:.2f}x "
+        f"({(memory - bare_memory) >> 10:+} MB); second {times(*warm)}"
     )
 
 
@@ -82,6 +94,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(PROGRAMS))
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--costs", action="store_true")
+    parser.add_argument("--rounds", type=int, default=3, help="of --costs, which gives the median")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -98,7 +111,7 @@ def main() -> int:
         is_harmless &= is_same and not checked.alarms
         print(f"{name:20} {'same bits' if is_same else 'CHANGED'}; {checked.verdicts}", flush=True)
         if options.costs:
-            print(f"{'':20} {costs(name)}", flush=True)
+            print(f"{'':20} {costs(name, options.rounds)}", flush=True)
     return int(not is_harmless)
 
 
