@@ -150,6 +150,28 @@ def test_each_case_is_right_only_when_guarded():
     assert [name for name in CASES if not is_right(name)] == []
 
 
+COMPUTED_ZEROS = {
+    "slice at a given place": lambda i: lax.dynamic_slice(jnp.tile(jnp.zeros(2), 2), [i], [2]),
+    "padding": lambda i: jnp.pad(jnp.zeros(1), (0, 1)),
+    "choice": lambda i: jnp.where(i > 0, jnp.zeros(2), jnp.zeros(2)),
+    "difference": lambda i: jnp.ones(2) - 1,
+    "sine": lambda i: jnp.sin(jnp.zeros(2)),
+    "sum": lambda i: jnp.zeros((2, 3)).sum(1),
+    "count of one": lambda i: jnp.arange(1.0),
+    "whole number": lambda i: (i * 0).astype(float),
+}
+
+
+@pytest.mark.parametrize("name", COMPUTED_ZEROS)
+def test_a_computed_zero_clears_the_sign_of_a_zero(name):
+    def cleared(y, i):
+        return y + COMPUTED_ZEROS[name](i)
+
+    safecast.install()
+    assert jax.jit(lambda *given: 1 / cleared(*given))(-ZEROS[:2], 1).tolist() == [np.inf] * 2
+    assert jax.jit(lambda *given: jnp.arctan2(cleared(*given), -1))(-ZEROS[:2], 1).min() > 0
+
+
 def test_calls_outside_jit_are_right():
     safecast.install()
     assert jnp.ceil(jnp.asarray(DAYS) / 7).tolist() == WEEKS.tolist()
@@ -181,6 +203,8 @@ ORDINARY = {
     "GELU": lambda x: jax.nn.gelu(x, approximate=False) + jax.nn.gelu(x),
     "positions": lambda x: x * jnp.sin(1 / 10000 ** (jnp.arange(48) / 48)),
     "positions in bfloat16": lambda x: x + jnp.arange(48).astype(BRAIN),
+    "distances off the diagonal": lambda x: 1 / (x @ x.T + jnp.eye(6)),
+    "computed epsilon": lambda x: 1 / (x + jnp.sqrt(jnp.full(48, 1e-8))),
     "angle of data": lambda x: jnp.arctan2(x * 2, x[::-1] + 1),
 }
 

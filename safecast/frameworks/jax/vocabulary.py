@@ -137,6 +137,7 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     **_numbers_of("reduce reduce_window", "reduced_length"),
     **_numbers_of("while", "counter_step"),
     **_truths_of("dynamic_update_slice scatter", "overwrites_its_source"),
+    **_truths_of("add subtract", "adds_zeros"),
     **_truths_of("divide multiply", "by_power_of_two scales"),
     **_truths_of("reduce_window", "padding_looks_idle"),
     **_truths_of("reduce_window select_and_scatter", "windows_overlap"),

@@ -153,7 +153,8 @@ def _summed(flags: int) -> int:
 def _adds_to_a_sum(node: Node) -> bool:
     """Python's `sum` starts with 0, and what was summed from +0 is no -0."""
     terms = (_before(x, ("convert", "real", "reshape")) for x in node.operands)
-    return node.name in _SUMS and any(x.name in ("dot_general", "reduce") for x in terms)
+    sums = (x for x in terms if x.name in ("dot_general", "reduce"))
+    return node.name in _SUMS and any(not x.is_foldable for x in sums)
 
 
 def _selects(node: Node) -> bool:

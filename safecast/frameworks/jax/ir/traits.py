@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -139,6 +139,31 @@ def _is_foldable(graph: Graph, op: ir.Operation) -> bool:
 def _may_fold(graph: Graph, op: ir.Operation) -> bool:
     places = graph.inlined.uses.get(op, ())
     return any(all(node.may_fold for node in operands) for operands in places)
+
+
+def _adds_zeros(graph: Graph, op: ir.Operation) -> bool:
+    """An operand that the compiler can work out may be 0 throughout."""
+
+    def varies(node: Node) -> bool:
+        is_table = node.name == "constant" and splat_value(node.op) is None
+        return node.type.size > 1 and (is_table or node.name == "iota")
+
+    def may_be_zeros(node: Node) -> bool:
+        bounds = graph.estimator.bounds(node)
+        is_open = node.is_foldable and bounds.low <= 0 <= bounds.high
+        return not bounds.greatest or (is_open and not any(map(varies, _ancestry(node))))
+
+    operands = (x for own in graph.inlined.uses.get(op, ()) for x in own)
+    return any(x.may_fold and may_be_zeros(x) for x in operands)
+
+
+def _ancestry(node: Node) -> Iterator[Node]:
+    """The node, and all that it is computed from."""
+    seen, pending = {node}, [node]
+    while pending:
+        yield (node := pending.pop())
+        pending += set(node.operands) - seen
+        seen.update(node.operands)
 
 
 def _consequence(graph: Graph, op: ir.Operation) -> Attribute:
@@ -308,6 +333,7 @@ def _users(op: ir.Operation, through: Collection[str] = ("convert",)) -> set[Any
 
 
 _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
+    "adds_zeros": _adds_zeros,
     "by_power_of_two": _is_by_power_of_two,
     "common_factor": _common_factor,
     "consequence": _consequence,
