@@ -89,11 +89,11 @@ def typical(values: Any) -> float:
 
 @functools.cache
 def _table(device: torch.device) -> Any:
-    """Between 1 and 2 in size, so that each moves a value by at least its last place."""
+    """Two periods, between 1 and 2 in size, so each moves a value by at least its last place."""
     with torch.inference_mode(False):
         generator = torch.Generator().manual_seed(0)
         draws = torch.rand(_TABLE_LENGTH, generator=generator, dtype=torch.float32, device="cpu")
-        return ((2 * draws - 1) + (2 * draws - 1).sign()).to(device)
+        return ((2 * draws - 1) + (2 * draws - 1).sign()).repeat(2).to(device)
 
 
 class Jitter:
@@ -142,22 +142,28 @@ class Jitter:
         return result
 
     def _move(self, value: Any, growth: float = 1, unless: Any = None) -> Any:
-        steps = self._steps(value).mul_(growth)
-        if unless is not None:
-            steps.masked_fill_(unless, 0)
-        return value.mul_(steps.add_(1))
+        """In place, and a period at a time, since fresh memory costs more than the product."""
+        factors, flat = self._period(value).mul_(growth).add_(1), value.reshape(-1)
+        spared = None if unless is None else unless.reshape(-1)
+        for start in range(0, len(flat), _TABLE_LENGTH):
+            part, own = slice(start, start + _TABLE_LENGTH), factors[: len(flat) - start]
+            flat[part].mul_(own if spared is None else torch.where(spared[part], 1, own))
+        return value if value.is_contiguous() else value.copy_(flat.view(value.shape))
 
     def _steps(self, value: Any) -> Any:
-        """Relative errors. Half types have so few digits that theirs must stay small."""
+        period, count = self._period(value), value.numel()
+        return period.repeat(math.ceil(count / len(period)))[:count].view(value.shape)
+
+    def _period(self, value: Any) -> Any:
+        """Relative errors, which repeat along a large value. Half types have so few digits that
+        theirs must stay small."""
         size = abs(self._strength)
         size = 2 * size if value.itemsize > 2 else size ** (1 / 3) / 2
         unit = math.copysign(size, self._strength) * torch.finfo(value.dtype).eps
         start = int(torch.randint(_TABLE_LENGTH, (), generator=self._generator, device="cpu"))
-        count, table = value.numel(), _table(value.device)
-        if start + count > _TABLE_LENGTH:
-            table = table.repeat((start + count) // _TABLE_LENGTH + 1)
+        end = start + min(value.numel(), _TABLE_LENGTH)
         dtype = torch.promote_types(value.dtype.to_real(), torch.float32)
-        return table[start : start + count].view(value.shape).to(dtype) * unit
+        return _table(value.device)[start:end].to(dtype) * unit
 
     def _garbage(self, tensor: Tensor) -> Any:
         """Memory that was never written may hold anything."""
@@ -173,5 +179,5 @@ def _is_short(value: Any) -> Any:
     """Where the last digits are unused, so that nothing was rounded away."""
     if value.is_complex():
         return None
-    unused = 0xFF if value.itemsize > 2 else 0x7
-    return value.view(getattr(torch, f"int{8 * value.itemsize}")) & unused == 0
+    last_byte = value.view(getattr(torch, f"int{8 * value.itemsize}")).to(torch.uint8)
+    return (last_byte if value.itemsize > 2 else last_byte & 0x7).logical_not()

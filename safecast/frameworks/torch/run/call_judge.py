@@ -136,6 +136,14 @@ class CallJudge:
             return _wrong(key, "differentiability", "has lost its gradient")
         return None
 
+    def is_near(self, values: Mapping[OutputKey, Any]) -> bool:
+        """A first look, with no further run. It acquits nothing."""
+        pairs = [(got, self.plain.values[key]) for key, got in values.items()]
+        if any(_type(got) != _type(plain) for got, plain in pairs):
+            return False
+        sizes = (Difference(*pair).sizes() for pair in pairs)
+        return all(error <= _HALF_ROUNDING * size for error, size in sizes)
+
     def compare(self, values: Mapping[OutputKey, Any]) -> Verdict:
         differences, misfit, self._seen = {}, None, values
         for key, got in values.items():

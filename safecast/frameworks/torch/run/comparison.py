@@ -42,7 +42,7 @@ def _distance(one: Any, other: Any) -> Any:
 
 
 def _sum_of_squares(values: Tensor) -> float:
-    return float(values.abs().square_().sum())
+    return float((values * values.conj()).sum().real)
 
 
 class Difference:
@@ -152,7 +152,7 @@ class Difference:
         sizes, floor = plain.abs().nan_to_num_(0, 0), self._floor + noise
         if self._rounding < Rounding.SUMS:
             floor = (sizes * max(_SMALL_SHARE, 8 * self._unit)).clamp_(max=floor)
-        return sizes * self._unit + floor + self._tiny
+        return sizes.mul_(self._unit).add_(floor + self._tiny)
 
     def _at(self, tensor: Tensor) -> Any:
         return _widened(tensor.reshape(-1)[self._places])

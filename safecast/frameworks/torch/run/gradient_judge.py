@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict, undecided_in
 
 _COPIES = 5
 """Of a gradient, while autograd adds up its parts and it is compared."""
+_OTHER_DRAWS = Verdict("undecided", "the draws of its forward pass cannot be repeated")
 
 
 class GradientJudge:
@@ -86,12 +88,17 @@ class GradientJudge:
             self._module, snapshot, cotangents, draws_as_inductor=draws, gradients=got
         )
         self.plain, self.right = judge, judge.plain.values
-        if judge.is_random and judge.compare(self._results).kind != "right":
-            return Verdict("undecided", "the draws of its forward pass cannot be repeated")
+        drew_alike = functools.cache(
+            lambda: not judge.is_random or judge.compare(self._results).kind == "right"
+        )
+        # That may take a further run, which gradients that agree make needless.
+        if not (judge.is_near(self._results) or drew_alike()):
+            return _OTHER_DRAWS
         found = {
             key: zeros_for(self.right[key]) if x is None else x.detach() for key, x in got.items()
         }
-        return judge.unless_harmful(judge.compare(found))
+        verdict = judge.unless_harmful(judge.compare(found))
+        return verdict if verdict == RIGHT or drew_alike() else _OTHER_DRAWS
 
     def _by_history(self, cotangents: Gradients, got: Gradients) -> Verdict:
         """It is to be differentiated again, so its gradients must have a history."""

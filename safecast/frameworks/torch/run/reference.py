@@ -103,7 +103,8 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
             self._before_writing(op, written, args)
         result = self._dispatch(op, args, options)
         self.roundings.note(op, args, options, result)
-        if any(torch.is_tensor(x) and x.numel() > _LARGE for x in flattened([result])):
+        made = () if private.is_operator(op) and op.is_view else flattened([result])
+        if any(torch.is_tensor(x) and x.numel() > _LARGE for x in made):
             self._limits.need_bytes(0)
         return result
 
