@@ -138,6 +138,8 @@ def add_hunted_kinds():
     nans, zeros = np.float32([np.nan] * 2), np.zeros(2, np.float16)
     kind("sliced broadcast of abs", lambda x: taken_back(abs(x)) >= 0, nans, right=[[0, 0]])
     kind("computed zero", lambda x: abs(x) >= lax.log1p(np.zeros(2, x.dtype)), nans, right=[0, 0])
+    kind("zero from a product", lambda x: jnp.log(jnp.ones((1, 1))) @ jnp.ones(1) <= abs(x),
+         nans[:1], right=[0])  # fmt: skip
     kind("sliced tiny divisor", lambda x: x / jnp.full(4, 1e-6, x.dtype)[:2], zeros, right=zeros)
 
     for name, zero in {

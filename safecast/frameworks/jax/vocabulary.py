@@ -137,7 +137,6 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     **_numbers_of("reduce reduce_window", "reduced_length"),
     **_numbers_of("while", "counter_step"),
     **_truths_of("dynamic_update_slice scatter", "overwrites_its_source"),
-    **_truths_of("add subtract", "adds_zeros"),
     **_truths_of("divide multiply", "by_power_of_two scales"),
     **_truths_of("reduce_window", "padding_looks_idle"),
     **_truths_of("reduce_window select_and_scatter", "windows_overlap"),
@@ -147,7 +146,7 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     **_truths_of("slice", "idle_stride"),
     **_truths_of("constant", "counts_from_negative_zero"),
     **_truths_of("", "dead foldable holds_loop holds_open_loop may_fold partitioned"),
-    **_truths_of("", "same_operands straight"),
+    **_truths_of("", "same_operands straight with_zeros"),
     "consequence": AttributeSpec(
         words=_words("cancellation decision narrow pole product_range reciprocal_range zero_sign")
     ),

@@ -141,7 +141,7 @@ def _may_fold(graph: Graph, op: ir.Operation) -> bool:
     return any(all(node.may_fold for node in operands) for operands in places)
 
 
-def _adds_zeros(graph: Graph, op: ir.Operation) -> bool:
+def _with_zeros(graph: Graph, op: ir.Operation) -> bool:
     """An operand that the compiler can work out may be 0 throughout."""
 
     def varies(node: Node) -> bool:
@@ -333,7 +333,6 @@ def _users(op: ir.Operation, through: Collection[str] = ("convert",)) -> set[Any
 
 
 _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
-    "adds_zeros": _adds_zeros,
     "by_power_of_two": _is_by_power_of_two,
     "common_factor": _common_factor,
     "consequence": _consequence,
@@ -366,4 +365,5 @@ _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "windows_overlap": _windows_overlap,
     "dilates_like_groups": _dilates_like_groups,
     "with_constant": _with_constant,
+    "with_zeros": _with_zeros,
 }
