@@ -37,6 +37,11 @@ KINDS = {
     "idle repeat of a viewed clone": (ROWS, "x.clone().flatten().repeat(1)"),
     "copy of a viewed clone": (ROWS, "zeros(120).copy_(x.clone().flatten())"),
     "scatter of a viewed clone": (ROWS, "zeros(120).slice_scatter(x.clone().flatten())"),
+    "cat beside a view of its operand": (ROWS, "y = x.sin(); cat([x, y.clone()], 1), y.t()"),
+    "stack beside a slice of its operand": (ROWS, "y = x.sin(); stack([y, x]), y[1:]"),
+    "split of a cat beside its operand": (
+        "x = distinct(1, 24, 6)", "y = x.sin(); cat([y, x]).split([1, 1])[0], y.diagonal(1)"
+    ),
     "cat of a viewed clone": (ROWS, "cat([x.clone().flatten()])"),
     "neutral numbers": ("x = distinct(5).long()", "x + 0, x * 1"),
     "stored index_put": (ROWS, "y = x.index_put((rows,), new); x.copy_(y); y"),
@@ -69,6 +74,9 @@ KINDS = {
     "keys moved otherwise": (
         HEADS,
         ATTEND.format("q.transpose(1, 2)", "k.permute(2, 1, 0, 3).transpose(2, 3)"),
+    ),
+    "bools of one axis in attention": (
+        HEADS, "(q @ k.transpose(2, 3) / 4.0 + (arange(4) > 1)).softmax(-1) @ v"
     ),
     "floor division across layouts": (
         "x = distinct(3, 6, 4).permute(2, 0, 1); y = distinct(1, 6) + 1",
@@ -109,6 +117,7 @@ CACHE = "cache = integers(2, 8, 4); key = integers(2, 1, 4); at = tensor([3])"
 HEALTHY = {
     "cache that is read": (CACHE, "cache.index_copy_(1, at, key); (cache * key).sum(1), cache"),
     "view of a cache": (CACHE, "cache[:, 3:4] = key; cache[:, :4]"),
+    "cache that grows": (CACHE, "k = cat([cache, key.sin()], 1); (k * key).sum(1), k"),
     "optimiser step": (
         "p = integers(9); g = distinct(9); m = ones(9)",
         "_foreach_mul_([m], 0.5); _foreach_add_([m], [g]); _foreach_add_([p], [m], alpha=-0.5); p",

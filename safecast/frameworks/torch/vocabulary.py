@@ -143,6 +143,7 @@ _ATTRIBUTES = {
     "destination": AttributeSpec(
         words=_words("overwritten temporary unchanged_input written_back"), ops=SCATTERS
     ),
+    "joins_output": AttributeSpec(words=TRUTH.words, ops=("cat",)),
     "layout": _LAYOUT,
     "layouts": _LAYOUT,
     "literals": AttributeSpec(words=_words("float int integer_zero negative_zero symbol")),

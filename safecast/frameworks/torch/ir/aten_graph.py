@@ -190,6 +190,14 @@ class AtenGraph(FxView):
     def _escapes(self, op: Any) -> Attribute:
         return truth(any(op in chain for chain in self._output_sources))
 
+    def _joins_output(self, op: Any) -> Attribute:
+        def parts(node: Node) -> Iterable[Any]:
+            return map(self._source, node.args[0]) if node_name(node) == "cat" else ()
+
+        computed = {part for part in _reached(parts(op), parts) if part.op != "placeholder"}
+        others = (chain for chain in self._output_sources if op not in chain)
+        return truth(any(not computed.isdisjoint(chain) for chain in others))
+
     def _stores(self, op: Any) -> Attribute:
         if node_name(op) != "copy_" or not _is_node(op.args[1]):
             return ()
@@ -375,6 +383,7 @@ _ATTRIBUTES: Mapping[str, Callable[[AtenGraph, Any], Attribute]] = {
     "escapes": AtenGraph._escapes,
     "follows_permutation": _follows_permutation,
     "has_gaps": _has_gaps,
+    "joins_output": AtenGraph._joins_output,
     "last_axis": _last_axis,
     "memory_budget": lambda view, op: [view._memory_budget],
     "of_product": lambda view, op: truth(origin_of(op) in _ADDING_A_PRODUCT),

@@ -33,6 +33,8 @@ def _opaque(compilation: Compilation, node: Node, *, to_kernel: bool) -> Any:
 
 def fallback(compilation: Compilation, node: Node) -> None:
     """ATen's kernel computes the op, as it does without torch.compile."""
+    if node.target in CONCEALED:  # by another rule, and a kernel is hidden from the passes too
+        private.retarget(node, CONCEALED[node.target])
     if not _is_opaque(node):
         private.retarget(node, _opaque(compilation, node, to_kernel=True))
 
