@@ -19,7 +19,7 @@ _CHUNK = 2**18
 _MOST_ELEMENTS = 2**21
 _SMALL_SHARE = 0.01
 """The most that an element may be off by for the sake of larger ones, where no sum joins them."""
-_MOST_FLOAT32_NOISE = 1e38
+_MOST_FLOAT32_NOISE, _LEAST_FLOAT32_SQUARE = 1e38, 1e-20
 
 
 def _chunks(*tensors: Any) -> Iterator[list[Any]]:
@@ -33,6 +33,11 @@ def _widened(tensor: Tensor) -> Any:
     return tensor.to(wide(tensor.dtype))
 
 
+def _is_narrow(tensor: Tensor) -> bool:
+    """float32 holds it, and is far quicker than float64."""
+    return bool(tensor.is_floating_point() and tensor.itemsize <= 4)
+
+
 def _distance(one: Any, other: Any) -> Any:
     """Infinite if only one is finite, or between whole numbers that differ."""
     if not is_inexact(one):
@@ -41,8 +46,18 @@ def _distance(one: Any, other: Any) -> Any:
     return distance.masked_fill_((one == other) | (one.isnan() & other.isnan()), 0)
 
 
-def _sum_of_squares(values: Tensor) -> float:
-    return float((values * values.conj()).sum().real)
+def _squared_sizes(got: Any, plain: Any) -> tuple[float, float]:
+    if not is_inexact(plain):
+        return int((got != plain).count_nonzero()), len(plain)
+    if _is_narrow(plain):
+        got, plain = got.float(), plain.float()
+        error, size = float((got - plain).square_().sum()), float(plain.square().sum())
+        if math.isfinite(error + size) and size > _LEAST_FLOAT32_SQUARE:
+            return error, size
+    got, plain = _widened(got), _widened(plain)
+    distance, sizes = _distance(got, plain), plain.abs().nan_to_num_(0, 0)
+    errors = torch.where(distance.isinf(), sizes, distance)
+    return float(errors.square().sum()), float(sizes.square().sum())
 
 
 class Difference:
@@ -120,26 +135,19 @@ class Difference:
 
     def sizes(self) -> tuple[float, float]:
         """The norms of the difference and of the plain result; of whole numbers, their counts."""
-        error = size = 0.0
-        for pair in _chunks(self._got, self._plain):
-            got, plain = map(_widened, pair)
-            if not is_inexact(plain):
-                error, size = error + int((got != plain).count_nonzero()), size + len(plain)
-                continue
-            if not math.isfinite(squares := _sum_of_squares(got - plain)):
-                distance, plain = _distance(got, plain), plain.abs().nan_to_num_(0, 0)
-                squares = _sum_of_squares(torch.where(distance.isinf(), plain, distance))
-            error, size = error + squares, size + _sum_of_squares(plain)
-        return math.sqrt(error), math.sqrt(size)
+        squares = [_squared_sizes(*pair) for pair in _chunks(self._got, self._plain)]
+        return math.sqrt(sum(x for x, _ in squares)), math.sqrt(sum(x for _, x in squares))
 
     def _suspects(self, *others: Tensor, noise: float = 0) -> Iterator[list[Any]]:
         """For each chunk, the places that may differ, and each tensor's widened values there.
 
         A pass in float32 leaves out those that are clearly within the least slack."""
         for n, parts in enumerate(_chunks(self._got, self._plain, *others)):
-            if self._plain.is_floating_point() and self._plain.itemsize <= 4:
+            if _is_narrow(self._plain):
                 got, plain = parts[0].float(), parts[1].float()
-                slack = self._least_slack(plain, min(noise, _MOST_FLOAT32_NOISE))
+                # After a sum even a zero has slack, and that one number clears most elements.
+                smallest = plain if self._rounding < Rounding.SUMS else plain.new_zeros(())
+                slack = self._least_slack(smallest, min(noise, _MOST_FLOAT32_NOISE))
                 places = (~((got - plain).abs_().mul_(1.01) < slack)).nonzero()[:, 0]
                 parts = [x[places] for x in parts]
             else:
