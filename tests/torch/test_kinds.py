@@ -161,6 +161,12 @@ def test_most_members_of_the_kinds_are_wrong_unguarded():
     assert 0 < right < len(KINDS) * 0.4
 
 
+def test_bools_that_are_added_with_a_factor_survive_their_cure(fired):
+    safecast.install(force="inductor-adding-bools-by-index-fails")
+    assert run_probe(probe_of(ROWS, "(x > 50).index_add(0, rows, new > 0, alpha=2)")) is None
+    assert "inductor-adding-bools-by-index-fails" in fired()
+
+
 @pytest.mark.parametrize("name", HEALTHY)
 def test_no_rule_fires_on_a_healthy_program(name, fired):
     safecast.install()

@@ -13,7 +13,7 @@ from safecast.frameworks.torch.guard.compilation import Compilation
 from safecast.frameworks.torch.guard.opaque_ops import CONCEALED
 from safecast.frameworks.torch.guard.remedies.formulas import formula_for, rounded
 from safecast.frameworks.torch.ir.aten_graph import base
-from safecast.frameworks.torch.ir.fx_view import FxView, example
+from safecast.frameworks.torch.ir.fx_view import FxView, example, node_name
 
 _CONCEALED = "safecast_concealed"
 _INHERITED = (
@@ -36,7 +36,19 @@ def fallback(compilation: Compilation, node: Node) -> None:
     if node.target in CONCEALED:  # by another rule, and a kernel is hidden from the passes too
         private.retarget(node, CONCEALED[node.target])
     if not _is_opaque(node):
+        if node_name(node) in ("index_put", "_unsafe_index_put"):
+            _cast_operand(node, 2)
         private.retarget(node, _opaque(compilation, node, to_kernel=True))
+
+
+def _cast_operand(node: Node, position: int) -> None:
+    """To the result's dtype. Inductor's lowering does so, and a decomposition may lean on that."""
+    operand, dtype = node.args[position], example(node).dtype
+    if (value := example(operand)).dtype != dtype:
+        cast = private.trace_to_aten(
+            lambda x: torch.ops.prims.convert_element_type(x, dtype), [value]
+        )
+        node.update_arg(position, _inserted(node, cast, [operand], node))
 
 
 def inline(compilation: Compilation, node: Node) -> None:
