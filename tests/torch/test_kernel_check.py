@@ -277,3 +277,25 @@ def test_a_nan_that_attention_drops_is_put_back():
     query = x.index_fill(2, torch.tensor([0]), torch.nan)
     with planted(op, dropping), healing("drops a NaN"):
         assert torch.equal(F.scaled_dot_product_attention(query, x, x).isnan(), query.isnan())
+
+
+HALVES, CLOSE = normal(40, 30).bfloat16() * 3, 1000 + normal(40, 30) / 100
+CAST_FIRST = {
+    "a number as the dividend": lambda: 10001.0 % HALVES,
+    "a wider dividend of no axes": lambda: torch.tensor(10001.3).fmod(HALVES),
+    "a wider divisor of no axes": lambda: HALVES.half() % torch.tensor(0.1, dtype=torch.float64),
+    "integers beside halves": lambda: (normal(40, 30) * 3000).long().fmod(HALVES),
+    "a sum in a narrower type": lambda: torch.cat([CLOSE, -CLOSE.flip(0)], 1).sum(
+        1, dtype=torch.float16
+    ),
+    "a running sum into integers": lambda: torch.cumsum(HALVES, 1, out=torch.empty(0).long()),
+    "a threshold": lambda: F.softplus(torch.full((999,), 0.1), threshold=0.1),
+}
+
+
+@pytest.mark.parametrize("name", CAST_FIRST)
+def test_what_torch_rounds_before_a_kernel_runs_convicts_nothing(name):
+    unguarded = CAST_FIRST[name]()
+    safecast.install(verify=True)
+    assert torch.equal(CAST_FIRST[name](), unguarded)
+    assert safecast.status().self_check.to_json()["kernel_right"] > 0

@@ -162,7 +162,10 @@ def _taking_numbers(behind: Function) -> Function:
 
 
 def as_tensor_beside(number: Any, beside: Any) -> Any:
-    dtype = torch.result_type(beside, number)
+    return as_scalar(number, torch.result_type(beside, number))
+
+
+def as_scalar(number: Any, dtype: torch.dtype) -> Any:
     return _scalar(number, dtype) if number else _scalar.__wrapped__(number, dtype)  # 0.0 == -0.0
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from safecast.frameworks.torch import devices
+from safecast.frameworks.torch.guard.dispatcher import as_scalar
 from safecast.frameworks.torch.guard.eager import call_by_name
 from safecast.frameworks.torch.guard.remedies.kernels import Arguments
 from safecast.frameworks.torch.ir.calls import flattened, op_name
@@ -41,6 +42,8 @@ _BY_BATCH = {
     **{name: _BY_HEAD for name in FORMULAS if name.startswith(_ATTENTION)},
 }
 """The operands whose first axis is that of the results too."""
+IN_RESULT_TYPE = ("sum", "nansum", "mean", "prod", "cumsum", "cumprod")
+"""These cast their operand to `dtype`, or to that of `out`, before they compute."""
 
 
 def bytes_for(name: str, given: Arguments) -> int:
@@ -81,6 +84,26 @@ def has_route(name: str, given: Arguments) -> bool:
 def _is_plain(given: Arguments) -> bool:
     tensors = filter(torch.is_tensor, given.values())
     return all(x.dtype == wide(x.dtype) and x.is_contiguous() for x in tensors)
+
+
+def _as_cast(name: str, given: Arguments) -> Arguments:
+    """What torch rounds before the kernel computes is no error of the kernel."""
+    x = given.get("self")
+    if name in ("fmod", "remainder"):
+        dtype = torch.result_type(x, given["other"])
+        return {key: _rounded(value, dtype) for key, value in given.items()}
+    if name in IN_RESULT_TYPE and given.get("dtype"):
+        return {**given, "self": _rounded(x, given["dtype"])}
+    if name == "softplus":
+        dtype = torch.promote_types(given["self"].dtype, torch.float32)
+        return {**given, "threshold": _rounded(given["threshold"], dtype)}
+    return given
+
+
+def _rounded(x: Any, dtype: torch.dtype) -> Any:
+    if not torch.is_tensor(x):
+        return as_scalar(x, dtype).item()
+    return x if is_inexact(x) and torch.promote_types(x.dtype, dtype) == dtype else x.to(dtype)
 
 
 class KernelCall:
@@ -163,9 +186,8 @@ class KernelCall:
             given = {
                 name: x for name, x in given.items() if name in _BY_HEAD or not torch.is_tensor(x)
             }
-        wide_given = {
-            name: kernels.widened(x, generator, [self._name]) for name, x in given.items()
-        }
+        cast = _as_cast(self._name, given)
+        wide_given = {name: kernels.widened(x, generator, [self._name]) for name, x in cast.items()}
         if self._name in residuals.EQUATIONS:
             is_pivoted = self._name == "linalg_lstsq"
             return self._one_by_one(wide_given | {"driver": "gelsd"} if is_pivoted else wide_given)

@@ -311,6 +311,8 @@ class _WatchedOp:
             for name, other in (("self", "other"), ("other", "self")):
                 if not torch.is_tensor(given[name]):
                     given[name] = as_tensor_beside(given[name], given[other])
+        if outs and self._name in kernel_call.IN_RESULT_TYPE:
+            given["dtype"] = given["dtype"] or given["out"].dtype
         return {name: x for name, x in given.items() if name not in outs}
 
     def _judge(self, kind: _Kind, call: KernelCall, result: Any) -> None:
