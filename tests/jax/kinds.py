@@ -162,6 +162,13 @@ def add_hunted_kinds():
         rows = np.resize(np.array([0, 1, -2, -1, 0, 1, -2, 0, 1, -2, -1, 1], "int2"), (3, 2, 2))
         kind("int2 maximum by hand", greatest, np.array([1, -2], "int2"), rows, right=[[1, 1]] * 2)
         kind("shift of an int2 constant", shifted, np.ones(1, bool), np.ones(1, "int2"), right=[1])
+        least, one = np.full(2, -2, "int2"), np.ones(4, "int2")
+        kind("int2 constant as an update",
+             lambda x, i: lax.dynamic_update_slice(x, least, [i]).astype(float), one, np.int32(1),
+             right=[1, -2, -2, 1])  # fmt: skip
+        kind("int2 constant as a choice",
+             lambda p: jnp.where(p, np.zeros((), "int2"), least[0]) != least[0], np.arange(4) < 2,
+             right=[1, 1, 0, 0])  # fmt: skip
 
 
 def add_loop_kinds():
@@ -402,6 +409,13 @@ def add_reducer_kinds():
     kind("gradient of a scalar pool",
          jax.grad(lambda x: 3 * lax.reduce_window(x, -np.inf, lax.max, (), (), ())), np.float32(2),
          right=3)  # fmt: skip
+
+    @jax.grad
+    def no_window(x):
+        return lax.reduce_window(x, -np.inf, lax.max, (3, 2), (1, 1), "VALID").sum()
+
+    kind("gradient of no window", lambda x: no_window(jnp.ones_like(x)), np.ones((2, 5000), "f4"),
+         right=np.zeros((2, 5000)))  # fmt: skip
 
 
 add_reducer_kinds()

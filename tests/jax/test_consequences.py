@@ -129,6 +129,9 @@ CASES = {
     "tiny factors before a roll": (
         lambda x: jnp.roll(x * np.full(5, 2.0**-70) * np.full(5, 2.0**-70), 3).sum(),
         [np.full(5, 2.0**100, np.float32)], 5 * 2.0**-40),
+    "tiny factors before a roll by a given number": (
+        lambda x, i: jnp.roll(x * np.full(2, 2.0**-70) * np.full(2, 2.0**-70), i).sum(),
+        [f32(2.0**100, 2.0**100), 0], 2.0**-39),
     "tiny factors around an idle product": (
         lambda x: ((x * f32(2.0**-70))[:, None] @ jnp.ones((1, 1)) * f32(2.0**-70)).sum(),
         [f32(2.0**100, 2.0**100)], 2.0**-39),

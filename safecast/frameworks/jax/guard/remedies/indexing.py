@@ -155,10 +155,14 @@ def _slice(x: Tensor, starts: Sequence[int], shape: Sequence[int]) -> Tensor:
 
 
 def scatter_at_once(site: Site) -> None:
-    """Exact: a scalar has one window, which selects it, so the scatter function runs once."""
+    """Exact: a scalar has one window, which selects it, so the scatter function runs once.
+    Where no window fits, it never runs."""
+    _, source, start = site.operands
+    if 0 in source.shape:
+        site.replace(start.broadcast(site.result_type.shape, ()))
+        return
     if site.result_type.shape:
         return
-    _, source, start = site.operands
     region = site.op.regions[1]
     for argument, given in zip(region.blocks[0].arguments, (start, source), strict=True):
         argument.replace_all_uses_with(given.value)
