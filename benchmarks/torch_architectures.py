@@ -1,4 +1,5 @@
-"""Ten architectures of the transformers package, small and with random weights."""
+"""Ten architectures of the transformers package in miniature, and three at their published size.
+All have random weights."""
 
 from __future__ import annotations
 
@@ -85,4 +86,17 @@ ARCHITECTURES: dict[str, Callable[[], Built]] = {
         ),
     ),
     "whisper": _whisper,
+}
+
+
+def _whisper_tiny() -> Built:
+    """On one clip of 30 seconds, the length to which the model pads every input."""
+    batch = {"input_features": torch.randn(1, 80, 3000), "labels": torch.randint(3, 256, (1, 64))}
+    return hf.WhisperForConditionalGeneration(hf.WhisperConfig(use_cache=False)), batch
+
+
+FULL_SIZE: dict[str, Callable[[], Built]] = {
+    "resnet-50": lambda: _images(hf.ResNetForImageClassification, hf.ResNetConfig()),
+    "bert-base": lambda: _text(hf.BertForMaskedLM, hf.BertConfig(use_cache=False)),
+    "whisper-tiny": _whisper_tiny,
 }

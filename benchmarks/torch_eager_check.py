@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 import safecast
-from benchmarks.torch_architectures import ARCHITECTURES
+from benchmarks.torch_architectures import ARCHITECTURES, FULL_SIZE
 from benchmarks.torch_models import prepare_for_timing
 from safecast.guard.settings import Settings
 
@@ -50,7 +50,7 @@ def serve(pipe: Any, model: Any, batch: Any, is_training: bool, is_checked: bool
 
 def measure(name: str, is_training: bool, seconds: float) -> str:
     torch.manual_seed(0)
-    built, pipes = ARCHITECTURES[name](), []
+    built, pipes = (ARCHITECTURES | FULL_SIZE)[name](), []
     for is_checked in (False, True):
         ours, theirs = multiprocessing.Pipe()
         arguments = theirs, *built, is_training, is_checked

@@ -6,6 +6,8 @@ Three processes take turns: one unguarded, one guarded, and an unguarded control
 the noise. Times are CPU time on one thread. Compiles run side by side on one core, so that all meet
 the same load. A "cold" compile misses the caches of AOTAutograd and Inductor but finds its C++
 built, which leaves out a cost that both sides share.
+The models run in miniature, where a fixed cost for each call weighs most. Name resnet-50, bert-base
+or whisper-tiny for one at its published size.
 Needs the package transformers. Exits 1 if the guard changed a result.
 """
 
@@ -27,7 +29,7 @@ import torch
 import transformers
 
 import safecast
-from benchmarks.torch_architectures import ARCHITECTURES
+from benchmarks.torch_architectures import ARCHITECTURES, FULL_SIZE
 
 SIDES = ("unguarded", "guarded", "control")
 STEPS = ("train", "infer", "eager train", "eager infer")
@@ -98,7 +100,7 @@ def compare(pipes: dict[str, Any]) -> tuple[bool, str]:
 
 def measure(name: str, rounds: int) -> tuple[dict[str, dict[str, list[float]]], bool, str]:
     torch.manual_seed(0)
-    built, run = ARCHITECTURES[name](), os.urandom(4).hex()
+    built, run = (ARCHITECTURES | FULL_SIZE)[name](), os.urandom(4).hex()
     times: Any = {what: {side: [] for side in SIDES} for what in COLUMNS}
     gc.freeze()  # else each child's first collection copies the parent's memory
 
@@ -150,15 +152,15 @@ def main() -> int:
     torch.compile(lambda x: x.softmax(0) + 1)(torch.ones(9))  # children inherit the start-up work
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     print(f"torch {torch.__version__}: guarded (control) over unguarded")
-    print(f"{'':9}", *(f"{column:>13}" for column in COLUMNS))
+    print(f"{'':12}", *(f"{column:>13}" for column in COLUMNS))
     rows, is_harmless = [], True
     for name in options.names:
         times, is_same, verdict = measure(name, options.rounds)
         rows.append([ratios(times[column]) for column in COLUMNS])
         is_harmless &= is_same
-        print(f"{name:9}", *(f"{g:.3f} ({c:.3f})" for g, c in rows[-1]), verdict, flush=True)
+        print(f"{name:12}", *(f"{g:.3f} ({c:.3f})" for g, c in rows[-1]), verdict, flush=True)
     means = [map(statistics.geometric_mean, zip(*c, strict=True)) for c in zip(*rows, strict=True)]
-    print(f"{'mean':9}", *(f"{g:.3f} ({c:.3f})" for g, c in means))
+    print(f"{'mean':12}", *(f"{g:.3f} ({c:.3f})" for g, c in means))
     return int(not is_harmless)
 
 
