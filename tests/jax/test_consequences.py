@@ -257,3 +257,16 @@ def test_the_best_match_keeps_nan_and_needs_no_more_memory(match, odd):
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(jax.jit(match)(a, b), match(a, b), 1e-6)
     assert memory() < before + 10**6
+
+
+@pytest.mark.parametrize("depth", range(10, 15))
+def test_an_epsilon_is_no_zero_however_far_it_lies_before_a_maximum(depth):
+    def model(x):
+        y = x * lax.rsqrt(x * x + 1e-5)
+        for _ in range(depth):
+            y = y * x
+        return jnp.maximum(y, 0)
+
+    safecast.install()
+    jax.jit(model)(np.ones((6, 48), np.float32))
+    assert [status.id for status in safecast.status() if status.fired] == []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Bounds(NamedTuple):
         return max(-self.low, self.high)
 
 
+@functools.cache
 def limits_of(dtype: str) -> Bounds:
     """Subnormal numbers are left out, since XLA flushes them."""
     if is_float(dtype):
@@ -46,21 +48,25 @@ class Estimator:
     def __init__(self) -> None:
         self._known: dict[Node, Bounds] = {}
 
-    def bounds(self, node: Node, depth: int = _DEPTH) -> Bounds:
-        if node in self._known:
-            return self._known[node]
+    def bounds(self, node: Node) -> Bounds:
+        """Operands come first, by a loop: a program is deeper than Python's stack."""
+        pending = [node]
+        while node not in self._known:
+            if unknown := [x for x in pending[-1].operands if x not in self._known]:
+                pending += unknown
+            elif (last := pending.pop()) not in self._known:
+                self._known[last] = self._within_limits(last)
+        return self._known[node]
+
+    def _within_limits(self, node: Node) -> Bounds:
         limits = limits_of(node.type.dtype)
-        if not depth:
-            return limits
-        found = self._estimate(node, depth - 1) or limits
+        found = self._estimate(node) or limits
         if not is_float(node.type.dtype) and (found.low < limits.low or found.high > limits.high):
             found = limits  # it wraps around
         low, high = max(found.low, limits.low), min(found.high, limits.high)
-        least = max(found.least, limits.least, low, -high)
-        self._known[node] = Bounds(low, high, least)
-        return self._known[node]
+        return Bounds(low, high, max(found.least, limits.least, low, -high))
 
-    def _estimate(self, node: Node, depth: int) -> Bounds | None:
+    def _estimate(self, node: Node) -> Bounds | None:
         name = node.name
         if name == "constant":
             return _of_constant(node)
@@ -70,14 +76,14 @@ class Estimator:
             return Bounds(-1 if name in _WITHIN_ONE else 0, 1)
         if name in _CHOOSING:
             same = (x for x in node.operands if x.type.dtype == node.type.dtype)
-            return _hull(self.bounds(x, depth) for x in same)
+            return _hull(self._known[x] for x in same)
         if name == "reduce" and len(node.operands) == 2:
-            return _reduced(node, *(self.bounds(x, depth) for x in node.operands))
+            return _reduced(node, *(self._known[x] for x in node.operands))
         if len(node.operands) == 1:
-            return _unary(name, self.bounds(node.operands[0], depth))
+            return _unary(name, self._known[node.operands[0]])
         if len(node.operands) != 2:
             return None
-        left, right = (self.bounds(x, depth) for x in node.operands)
+        left, right = (self._known[x] for x in node.operands)
         if name == "subtract" and _is_maximum(node.operands[1], _DEPTH):
             return Bounds(-math.inf, 0)  # as in a softmax
         if name == "multiply" and node.operands[0] is node.operands[1]:
