@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import reprlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, get_args, get_origin
 
 from safecast._errors import SafecastError, unknown
@@ -19,13 +18,21 @@ _KIND_NAMES = {
 }
 
 
-@contextlib.contextmanager
-def inside(place: str) -> Iterator[None]:
-    """Puts `place` in front of any complaint, so that the message spells the whole path."""
-    try:
-        yield
-    except (SafecastError, ValueError) as error:
-        raise SafecastError(f"{place}: {error}") from None
+class inside:
+    """Puts `place` in front of any complaint, so that the message spells the whole path.
+
+    A generator would slow each start-up, which enters thousands of these.
+    """
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, (SafecastError, ValueError)):
+            raise SafecastError(f"{self._place}: {error}") from None
 
 
 def word(value: Any, kind: str = "word", valid: Collection[str] | None = None) -> str:

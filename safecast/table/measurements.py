@@ -93,7 +93,7 @@ class Record:
         """The columns with an outcome on the most similar CPU, or on one that never differed."""
 
         def distance(cpu: CpuRecord) -> tuple[bool, int]:
-            vectors = _vector_features(cpu.features.split()) ^ _vector_features(facts.features)
+            vectors = _vector_features(cpu.features) ^ _vector_features(facts.features)
             return cpu.arch != facts.arch, len(vectors)
 
         rows = (
@@ -111,8 +111,10 @@ def _outcomes(marks: str) -> dict[int, bool]:
     return {n: mark != Measurement.ABSENT.value for n, mark in enumerate(marks) if mark in "CU."}
 
 
-def _vector_features(features: Iterable[str]) -> frozenset[str]:
-    return frozenset(features) & {"avx2", "avx512f", "bf16", "sve", "sve2"}
+@functools.lru_cache(maxsize=32)
+def _vector_features(features: str | frozenset[str]) -> frozenset[str]:
+    names = features.split() if isinstance(features, str) else features
+    return frozenset(names) & {"avx2", "avx512f", "bf16", "sve", "sve2"}
 
 
 shipped_record = functools.cache(Record.read)

@@ -106,7 +106,7 @@ class Consequences:
         if name == "sign":
             return _SIGN | own & _ZERO
         if name in _EXACT or _selects(node) or name == UNKNOWN:
-            return own & ~_ZERO if self._has_no_negative_zero(node) else own
+            return own & ~_ZERO if own & _ZERO and self._has_no_negative_zero(node) else own
         if name in _REDUCING:
             return _summed(own)
         has_pole = (name, position) in (("divide", 1), ("power", 0), ("rsqrt", 0))

@@ -61,6 +61,8 @@ def _magnitude(graph: Graph, op: ir.Operation) -> Attribute:
     """Of a float constant: the least and greatest size of its finite, non-zero elements."""
     if name_of(op) != "constant" or not is_float(graph.type_of(op.results[0]).dtype):
         return ()
+    if (value := splat_value(op)) is not None:  # most constants, and quicker without NumPy
+        return (abs(value),) * 2 if 0 < abs(value) < math.inf else ()
     sizes = np.abs(float_elements(op))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     return (float(sizes.min()), float(sizes.max())) if sizes.size else ()
