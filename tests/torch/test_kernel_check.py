@@ -280,7 +280,7 @@ def test_a_nan_that_attention_drops_is_put_back():
 
 
 HALVES, CLOSE = normal(40, 30).bfloat16() * 3, 1000 + normal(40, 30) / 100
-CAST_FIRST = {
+ROUNDED = {
     "a number as the dividend": lambda: 10001.0 % HALVES,
     "a wider dividend of no axes": lambda: torch.tensor(10001.3).fmod(HALVES),
     "a wider divisor of no axes": lambda: HALVES.half() % torch.tensor(0.1, dtype=torch.float64),
@@ -289,13 +289,20 @@ CAST_FIRST = {
         1, dtype=torch.float16
     ),
     "a running sum into integers": lambda: torch.cumsum(HALVES, 1, out=torch.empty(0).long()),
+    "the mean of a short row": lambda: F.layer_norm(10000 + normal(12, 2), [2]),
+    "the gradient of a row of one": lambda: gradient(
+        lambda x: F.layer_norm(x, [1], torch.tensor([1.7])) + normal(24, 1), normal(24, 1) / 1e4
+    ),
+    "the gradient of a saturated attention": lambda: gradient(
+        lambda x: F.scaled_dot_product_attention(x, x, x), 100 + normal(3, 4, 5, 5)
+    ),
     "a threshold": lambda: F.softplus(torch.full((999,), 0.1), threshold=0.1),
 }
 
 
-@pytest.mark.parametrize("name", CAST_FIRST)
-def test_what_torch_rounds_before_a_kernel_runs_convicts_nothing(name):
-    unguarded = CAST_FIRST[name]()
+@pytest.mark.parametrize("name", ROUNDED)
+def test_what_torch_must_round_convicts_no_kernel(name):
+    unguarded = ROUNDED[name]()
     safecast.install(verify=True)
-    assert torch.equal(CAST_FIRST[name](), unguarded)
+    assert torch.equal(ROUNDED[name](), unguarded)
     assert safecast.status().self_check.to_json()["kernel_right"] > 0

@@ -191,6 +191,8 @@ class KernelCall:
         if self._name in residuals.EQUATIONS:
             is_pivoted = self._name == "linalg_lstsq"
             return self._one_by_one(wide_given | {"driver": "gelsd"} if is_pivoted else wide_given)
+        if seed and (operand := given.get("query", given.get("input"))) is not None:
+            wide_given["last_place"] = torch.finfo(operand.dtype).eps if is_inexact(operand) else 0
         formula = FORMULAS.get(self._name) or (_is_plain(given) and LAST_RESORTS.get(self._name))
         return (
             formula(wide_given)

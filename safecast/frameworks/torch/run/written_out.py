@@ -1,6 +1,9 @@
 """Fused kernels in terms of their parts, for the faults that a kernel has in every dtype.
 
 Each gets the call's arguments by name, in float64. None stands for a result that it leaves open.
+
+A run on nudged operands also gets `last_place`, by which it moves the sums that a kernel must round
+and then subtracts. No nudge of an operand shows those in a row of two, or in a saturated softmax.
 """
 
 from __future__ import annotations
@@ -47,7 +50,12 @@ def attention_backward(given: Arguments) -> Results:
     scores, key, value, scale = _attention_parts(given)
     shares, cotangent = _shares(scores), given.get("grad_out", given.get("grad_out_"))
     by_shares = cotangent @ value.mT
-    by_scores = shares * (by_shares - (by_shares * shares).sum(-1, keepdim=True)) * scale
+    by_shares -= (by_shares * shares).sum(-1, keepdim=True)
+    if last_place := given.get("last_place"):
+        by_shares += last_place * (cotangent.abs() * (shares @ value.abs())).sum(-1, keepdim=True)
+        logsumexp = scores.logsumexp(-1, keepdim=True).nan_to_num(0, 0, 0)
+        shares *= (min(last_place, torch.finfo(torch.float32).eps) * logsumexp.abs()).exp()
+    by_scores = shares * by_shares * scale
     grouped = by_scores.mT @ given["query"], shares.mT @ cotangent
     return by_scores @ key, *(x.unflatten(1, (given["key"].shape[1], -1)).sum(2) for x in grouped)
 
@@ -114,9 +122,10 @@ def _by_rows(given: Arguments, rows: Any, values: Any) -> Any:
     return _rows_summed(given["num_weights"], rows[kept], values[kept])
 
 
-def _normalised(x: Any, axes: list[int], eps: float) -> Any:
-    centred = x - x.mean(axes, keepdim=True)
-    return centred / (centred.square().mean(axes, keepdim=True) + eps).sqrt()
+def _normalised(x: Any, axes: list[int], given: Arguments) -> Any:
+    centred = x - (mean := x.mean(axes, keepdim=True))
+    spread = (centred.square().mean(axes, keepdim=True) + given["eps"]).sqrt()
+    return (centred - given.get("last_place", 0) * mean) / spread
 
 
 def _affine(x: Any, given: Arguments, shape: Any) -> Any:
@@ -127,20 +136,20 @@ def _affine(x: Any, given: Arguments, shape: Any) -> Any:
 
 def layer_norm(given: Arguments) -> Results:
     shape = given["normalized_shape"]
-    x = _normalised(given["input"], list(range(-len(shape), 0)), given["eps"])
+    x = _normalised(given["input"], list(range(-len(shape), 0)), given)
     return _affine(x, given, shape), None, None
 
 
 def group_norm(given: Arguments) -> Results:
     x, count = given["input"], given["N"]
-    groups = _normalised(x.view(count, given["group"], -1), [2], given["eps"])
+    groups = _normalised(x.view(count, given["group"], -1), [2], given)
     return _affine(groups.view(count, given["C"], -1), given, (-1, 1)).view(x.shape), None, None
 
 
 def batch_norm(given: Arguments) -> Results:
     x = given["input"].view(*given["input"].shape[:2], -1)
     if given["training"]:
-        x = _normalised(x, [0, 2], given["eps"])
+        x = _normalised(x, [0, 2], given)
     else:
         mean, variance = (given[name][:, None] for name in ("running_mean", "running_var"))
         x = (x - mean) / (variance + given["eps"]).sqrt()
@@ -152,7 +161,8 @@ def layer_norm_backward(given: Arguments) -> Results:
     mean, scale = (given[name].view(-1, 1) for name in ("mean", "rstd"))
     x, cotangent = (given["input"].view(-1, size) - mean) * scale, given["grad_out"].view(-1, size)
     inner = cotangent if given["weight"] is None else cotangent * given["weight"].view(-1)
-    by_input = scale * (inner - inner.mean(1, keepdim=True) - x * (inner * x).mean(1, keepdim=True))
+    centre = inner.mean(1, keepdim=True) * (1 + given.get("last_place", 0))
+    by_input = scale * (inner - centre - x * (inner * x).mean(1, keepdim=True))
     sums = (each.sum(0).view(given["normalized_shape"]) for each in (cotangent * x, cotangent))
     return by_input.view(given["input"].shape), *sums
 
