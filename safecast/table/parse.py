@@ -85,9 +85,7 @@ def _words(kind: str, valid: tuple[str, ...] | None = None) -> Callable[[Any], f
 
 
 def _expanded(kind: str, groups: Mapping[str, tuple[str, ...]]) -> Callable[[Any], frozenset[str]]:
-    return lambda value: frozenset(
-        name for item in some(value) for name in groups[word(item, kind, groups)]
-    )
+    return lambda value: frozenset().union(*[groups[word(x, kind, groups)] for x in some(value)])
 
 
 def _text(value: Any) -> str:
@@ -138,8 +136,10 @@ class _RuleParser:
 
     def _ops(self, value: Any) -> frozenset[str]:
         prefix, names = self._vocabulary.any_op_prefix, set[str]()
+        if not prefix:
+            return self._listed_ops(value)
         for item in some(value):
-            is_any = prefix and re.fullmatch(rf"{re.escape(prefix)}\w+", word(item))
+            is_any = re.fullmatch(rf"{re.escape(prefix)}\w+", word(item))
             names |= {word(item).removeprefix(prefix)} if is_any else self._listed_ops(item)
         return frozenset(names)
 

@@ -66,6 +66,8 @@ def _beyond(got: Array, want: Array, rounding: Rounding, noise: float = 0, *othe
         if is_inexact(want.dtype.name):
             if floor is None:
                 floor = share * _typical(want) + _TOLERANCE.margin * noise
+            if rounding.may_cancel and np.abs(ours - theirs).max() <= floor:
+                continue
             sizes = np.abs(theirs)
             sizes[~(sizes < np.inf)] = 0
             beside = floor if rounding.may_cancel else np.minimum(floor, _SMALL_SHARE * sizes)
