@@ -197,3 +197,25 @@ def test_backward_pass_sees_what_was_drawn(draw, budget):
     safecast.install()
     probe = {**probe_of("x = ones(64)", draw), "gradient": True, "memory_budget": budget}
     assert run_probe({**probe, "holds": "gradient == result * cotangent"}) is None
+
+
+WINDOWS = {
+    "unfold": lambda x: (x * 2).unfold(1, 3, 1),
+    "turned": lambda x: (x * 2).unfold(1, 4, 2).transpose(0, 2)[1:],
+    "patches": lambda x: (x * 2).unfold(0, 2, 1).unfold(1, 2, 1),
+    "by strides": lambda x: torch.as_strided(x * 2, (5, 5), (2, 3)),
+    "in half": lambda x: x.half().unfold(0, 3, 1),
+    "one of a split": lambda x: (x * 2).unfold(1, 3, 1).split(2)[1],
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_the_gradient_through_returned_windows_that_overlap_is_right(name):
+    def run(function):
+        x = torch.arange(48.0).view(6, 8).requires_grad_()
+        y = function(x)
+        y.backward(torch.arange(y.numel()).view(y.shape).to(y.dtype))
+        return x.grad.tolist()
+
+    safecast.install()
+    assert run(torch.compile(WINDOWS[name])) == run(WINDOWS[name])

@@ -124,8 +124,8 @@ _ATTRIBUTES = {
             biased_mask broadcasts_dynamic by_constant covers_operand divided_size equal_strides
             escapes finite follows_permutation has_gaps last_axis leaves_autocast
             needs_gradient of_product of_temporary_view offset on_changed_input one_column
-            returns_input rounds rounds_scale shares_writes training writes_tracked_view
-            written_through
+            returns_input returns_overlap rounds rounds_scale shares_writes training
+            writes_tracked_view written_through
         """),
         TRUTH,
     ),
@@ -185,6 +185,7 @@ _REMEDIES = {
     "differentiate-without-autocast": RemedySpec(
         "source.differentiate_without_autocast", "the wider arithmetic", "program"
     ),
+    "dense-cotangents": RemedySpec("source.dense_cotangents", "a copy of some", "program"),
     "trace-anew": RemedySpec("source.trace_anew", "each process traces the graph", "program"),
     "check-overlap": RemedySpec(
         "source.check_overlap", "each process traces the graph", "program", ("overlapping_input",)

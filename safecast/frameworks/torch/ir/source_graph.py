@@ -58,6 +58,8 @@ class SourceGraph(FxView):
             return truth(self.writes_through(op))
         if name == "returns_input":
             return truth(self._returns_input(op))
+        if name == "returns_overlap":
+            return truth(self._returns_overlap(op))
         if name == "leaves_autocast":
             dtype = self._autocasts.get(device_type_of(op))
             return truth(dtype and _leaves_autocast(op, dtype))
@@ -108,6 +110,14 @@ class SourceGraph(FxView):
         is_returned = any(user.op == "output" for view in _views_of(op) for user in view.users)
         return is_returned and any(storage is storage_of(op) for storage in inputs)
 
+    def _returns_overlap(self, op: Any) -> bool:
+        """A view of an input is made again after the call, so its cotangent never gets here."""
+        returned = (x for x in _views_of(op) if any(user.op == "output" for user in x.users))
+        values = flattened(example(list(returned)))
+        return not self._returns_input(op) and any(
+            _needs_gradient(x) and _may_overlap(x) for x in values
+        )
+
     def _shares_writes(self, op: Any) -> bool:
         """True if it would show, were the result a copy of the operand and not the operand."""
         operand = argument(op, 0, "input")
@@ -124,6 +134,18 @@ class SourceGraph(FxView):
 
 def _needs_gradient(value: Any) -> bool:
     return any(getattr(x, "requires_grad", False) for x in private.layers_of(value))
+
+
+def _may_overlap(x: Any) -> bool:
+    """False for dynamic sizes, whose cotangents are dense anyway."""
+    if any(type(number) is not int for number in (*x.shape, *x.stride())):
+        return False
+    reach = 0
+    for stride, length in sorted(zip(x.stride(), x.shape, strict=True)):
+        if length > 1 and stride <= reach:
+            return True
+        reach += stride * (length - 1)
+    return False
 
 
 def _views_of(op: Any) -> list[Any]:

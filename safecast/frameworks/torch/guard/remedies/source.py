@@ -80,6 +80,13 @@ def differentiate_without_autocast(compilation: Compilation, node: Node, rule: R
     compilation.settings.append(setting)
 
 
+def dense_cotangents(compilation: Compilation, node: Node, rule: Rule) -> None:
+    """AOTAutograd would copy each cotangent into the strides of its result, overlap and all."""
+    compilation.settings.append(
+        lambda: private.autograd_settings(guess_tangent_strides_as_outputs=False)
+    )
+
+
 def trace_anew(compilation: Compilation, node: Node, rule: Rule) -> None:
     """Keeps this graph out of AOTAutograd's cache. Inductor's still serves it."""
     compilation.settings.append(private.no_autograd_cache)
