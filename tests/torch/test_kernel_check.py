@@ -306,3 +306,12 @@ def test_what_torch_must_round_convicts_no_kernel(name):
     safecast.install(verify=True)
     assert torch.equal(ROUNDED[name](), unguarded)
     assert safecast.status().self_check.to_json()["kernel_right"] > 0
+
+
+@pytest.mark.parametrize("product", [torch.prod, torch.cumprod])
+@pytest.mark.parametrize("factor", [2.0**40, 2.0**-40])
+def test_a_product_that_leaves_its_range_on_the_way_is_left_as_it_is(product, factor):
+    x = torch.tensor([factor] * 4 + [1 / factor] * 4, dtype=torch.bfloat16)
+    unguarded = product(x, 0)
+    safecast.install(verify=True)
+    assert torch.equal(product(x, 0), unguarded)

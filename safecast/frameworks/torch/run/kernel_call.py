@@ -106,6 +106,17 @@ def _rounded(x: Any, dtype: torch.dtype) -> Any:
     return x if is_inexact(x) and torch.promote_types(x.dtype, dtype) == dtype else x.to(dtype)
 
 
+def _may_leave_range(given: Arguments, dtype: torch.dtype) -> bool:
+    """True if the large factors alone overflow, or the small ones underflow."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return False
+    limits, axis = torch.finfo(dtype), given.get("dim")
+    factors = [given[name] for name in ("self", "src", "source") if name in given]
+    logs = [kernels.widened(x).abs().log().nan_to_num(0, 0, 0) for x in factors]
+    up, down = (sum(x.mul(sign).relu().sum(axis).max() for x in logs) for sign in (1, -1))
+    return bool(up > math.log(limits.max) or down > -math.log(limits.tiny))
+
+
 class KernelCall:
     """`op` returns new tensors, and the arguments are as they were before the call."""
 
@@ -136,7 +147,11 @@ class KernelCall:
         if self._must_keep_nan() and (dropped := run(0)[0].isnan() & got[0].isfinite()).any():
             mismatch = Mismatch(OutputKey("result", 0), "value", int(dropped.sum()), 0, math.nan)
             return Verdict("wrong result", "it drops a NaN", (mismatch,))
-        return kernels.compare(got, run, operands, [self._name])
+        verdict = kernels.compare(got, run, operands, [self._name])
+        is_product = self._name in ("prod", "cumprod") or given.get("reduce") == "prod"
+        if verdict != RIGHT and is_product and _may_leave_range(given, got[0].dtype):
+            return Verdict("undecided", "its product may leave the range on its way")
+        return verdict
 
     def _bytes(self, given: Arguments, got: Sequence[Any]) -> int:
         return bytes_for(self._name, given) + 8 * sum(x.numel() for x in got if torch.is_tensor(x))
