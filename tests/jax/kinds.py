@@ -181,12 +181,17 @@ def add_loop_kinds():
         return count
 
     kind("step past the bound", trips(0, lambda i: i < 1, lambda i: i + 1 + 1), 0, right=1)
+    twice = jax.jit(lambda n: n + n)
     for name, goes_on, step in (
         ("idle step", lambda i: i >= 252, lambda i: (i | np.uint8(0)) + np.uint8(255)),
         ("idle test", lambda i: jnp.negative(-i) >= 252, lambda i: i + np.uint8(255)),
         ("overwritten step", lambda i: i >= 252,
          lambda i: lax.dynamic_update_slice(np.uint8(0), i, ()) + np.uint8(255)),
         ("computed bound", lambda i: i >= lax.neg(np.uint8(4)), lambda i: i + np.uint8(255)),
+        ("bound from calls", lambda i: i >= twice(twice(twice(np.uint8(31))) + np.uint8(2)),
+         lambda i: i + np.uint8(255)),
+        ("bound from a table", lambda i: i >= lax.rev(np.uint8([252, 1]), [0])[1],
+         lambda i: i + np.uint8(255)),
     ):  # fmt: skip
         kind(f"countdown with {name}", trips(np.uint8(255), goes_on, step), 0, right=4)
     for name, test in (
@@ -443,6 +448,10 @@ add_convolution_kinds()
 kind("huge divisor that is itself a quotient",
      lambda x: x / (jnp.full(2, 1e38) / jnp.arange(1.0, 3)[:1]),
      np.float32([1e38, -2e38]), right=np.float32([1, -2]))  # fmt: skip
+kind("huge divisor that is a sum", lambda x: x / (jnp.full(2, 5e37) + jnp.full(2, 5e37)),
+     np.float32([1e38, -2e38]), right=np.float32([1, -2]))  # fmt: skip
+kind("tiny divisor that is negated", lambda x: x / -jnp.full(2, 2.0**-20, "float16"),
+     np.float16([2.0**-10, 0]), right=[-1024, 0])  # fmt: skip
 kind(
     "size of an infinite complex constant",
     lambda: jnp.abs(np.array([complex(np.inf, np.nan), 3 + 4j], np.complex64)),

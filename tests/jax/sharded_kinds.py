@@ -67,8 +67,14 @@ def shifted_rows(x):
     return lax.with_sharding_constraint(part, on("d"))
 
 
+def cropped_windows(x):
+    sums = lax.reduce_window(whole(x[0, :70]), 0.0, lax.add, [2], [1], [(-1, 1)], [1], [2])
+    return whole(lax.with_sharding_constraint(sums, on("d")))
+
+
 PROGRAMS = {
     "rows of a shifted slice": (shifted_rows, GRID),
+    "windows that crop": (cropped_windows, GRID),
     "gradient of overlapping pools": (jax.grad(peaks), GRID[:8, :3]),
     "one padded window": (pooled(3, 3, 1), LINE),
     "one window longer than its array": (pooled(6, 4, 2), LINE),
@@ -149,9 +155,20 @@ def collective_keeps_nan(collective, reference, dtype):
     return np.array_equal(np.float32(got[0]), reference(np.float32(x), 0), equal_nan=True)
 
 
+def squares_of_shifted_rows():
+    def squares(x, i, j, column):
+        rows = lax.pad(lax.dynamic_slice(x, [i, j], [8, 1]), 9, [(1, 0, 0), (1, 0, 0)])[:8]
+        return jnp.square(lax.dynamic_slice(rows, [np.uint32(0), column], [8, 1]))[5:7]
+
+    halves = NamedSharding(Mesh(np.array(jax.devices()[:2]), ["d"]), PartitionSpec("d"))
+    split = jax.jit(squares, out_shardings=halves)
+    return split(np.arange(30).reshape(10, 3) % 7, *np.uint32([1, 1, 1])).tolist()
+
+
 if __name__ == "__main__":
     safecast.install()
     wrong = [name for name, program in PROGRAMS.items() if not agrees(*program)]
     for pair, dtype in itertools.product(((lax.pmax, np.max), (lax.pmin, np.min)), FLOATS):
         wrong += [] if collective_keeps_nan(*pair, dtype) else [f"{pair[0].__name__} of {dtype}"]
+    wrong += [] if squares_of_shifted_rows() == [[4], [25]] else ["squares of shifted rows"]
     print(wrong)

@@ -23,7 +23,7 @@ from safecast.frameworks.jax.ir.ops import (
 )
 from safecast.frameworks.jax.ir.removable import rearranged_by, remainder_of
 from safecast.frameworks.jax.ir.traits import trait
-from safecast.frameworks.jax.vocabulary import CLASSIFIED, ELEMENTWISE, NAMEABLE, tagged
+from safecast.frameworks.jax.vocabulary import CLASSIFIED, ELEMENTWISE, MOVEMENT, NAMEABLE, tagged
 from safecast.table import Rule, TensorType
 from safecast.table.graph import UNKNOWN, Attribute
 from safecast.table.match import Matcher, reaches
@@ -44,6 +44,8 @@ _ANNOTATION_TARGETS = (
     '"annotate_device_placement"',
 )
 _KEEPING_A_SPLAT = ("broadcast_in_dim", "convert", "reshape", "reverse", "slice", "transpose")
+_FOLDING = frozenset((*ELEMENTWISE, *MOVEMENT))
+_MOST_FOLDED_VALUES = 64
 _DIVISIONS = ("div", "divide", "true_divide")
 _MEANS = ("average", "mean", "nanmean")
 _UNDERSTOOD = CLASSIFIED - set(tagged("opaque"))
@@ -274,16 +276,20 @@ class Graph:
             elif name_of(op) == "not":
                 yield from self._compared_for(op.operands[0], arguments)
 
-    def _folded(self, value: ir.Value, depth: int = 3) -> float | None:
-        """As `constant`, and NaN for what a few ops compute from constants."""
-        if (number := self.constant(value)) is not None or not depth:
+    def _folded(self, value: ir.Value) -> float | None:
+        """As `constant`, and NaN for what is computed from constants alone."""
+        if (number := self.constant(value)) is not None:
             return number
-        op = producer(value)
-        sources = op.operands if op is not None and self.name(op) in ELEMENTWISE else ()
-        known = [
-            self._folded(x, depth - 1) is not None for x in sources or self.aliases(value) or ()
-        ]
-        return math.nan if known and all(known) else None
+        found = [value]
+        for each in found:
+            op = producer(each)
+            if (name := op and self.name(op)) in ("constant", "iota"):
+                continue
+            sources = op.operands if name in _FOLDING else self.aliases(each)
+            if not sources or len(found) > _MOST_FOLDED_VALUES:
+                return None
+            found += [source for source in sources if source not in found]
+        return math.nan
 
     def _origins(self, value: ir.Value, arguments: Sequence[Any]) -> Iterator[Any]:
         """What `value` may stand for, followed no further back than `arguments`."""
