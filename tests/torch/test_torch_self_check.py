@@ -12,6 +12,7 @@ import pytest
 
 import safecast
 from safecast.self_check.budget import BUDGET
+from safecast.self_check.check import ProgramCheck
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 from tests.torch import planting  # noqa: E402
@@ -285,6 +286,21 @@ def test_a_profiler_counts_no_op_of_a_check():
     safecast.install(verify=True)
     assert ops_of_a_step() == unguarded
     assert tally().to_json()["checked_calls"] == 2
+
+
+def test_a_check_leaves_the_garbage_of_a_compile_to_the_program(monkeypatch):
+    def judge(*arguments, **options):
+        within.append(gc.get_threshold())
+        return real(*arguments, **options)
+
+    if not hasattr(torch._dynamo.utils, "deferred_full_gc"):
+        pytest.skip("this release puts off no collection")
+    before, within, real = gc.get_threshold(), [], ProgramCheck.judge
+    monkeypatch.setattr(ProgramCheck, "judge", judge)
+    safecast.install(verify=True)
+    torch.compile(sine)(ramp())
+    assert within[0][2] > before[2]
+    assert gc.get_threshold() == before
 
 
 def test_a_fault_that_only_late_data_shows_is_healed():

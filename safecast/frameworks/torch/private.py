@@ -707,6 +707,15 @@ def unprofiled() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def as_part_of_compile() -> Iterator[None]:
+    """Unprofiled, and a full garbage collection that Dynamo has put off stays put off. A check
+    follows a compile, and would spend half a minute's budget on that garbage."""
+    put_off = getattr(torch._dynamo.utils, "deferred_full_gc", contextlib.nullcontext)
+    with put_off(), unprofiled():
+        yield
+
+
+@contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Ops within go straight to their kernels, past autograd, modes, autocast and profilers."""
     with (

@@ -99,7 +99,7 @@ class CheckedFrame:
                     frame = Frame.of(self._trace, sys._getframe(1), cells)
                     cure = Variants([UNCOMPILED], lambda _: True, self._heal)
                     devices.wait_for(self._places[0])
-                    with private.unprofiled():
+                    with private.as_part_of_compile():
                         self._check.judge([lambda: self._judge(frame)], cure)
                 self._wake = float("inf") if self._is_healed else self._check.wake
             finally:

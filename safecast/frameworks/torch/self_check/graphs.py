@@ -161,7 +161,7 @@ class CheckedGraph:
         if devices.is_capturing(self._device):
             self._forward.refuse_if_wrong()
             return self._function(*arguments)
-        with self._lock, private.unprofiled():
+        with self._lock, private.as_part_of_compile():
             is_thorough = self._self_check.is_thorough
             snapshot = Snapshot(arguments, device=self._device, is_thorough=is_thorough)
             if not self._has_met_tangents and any(tangent_of(x) is not None for x in arguments):
@@ -297,7 +297,7 @@ class CheckedGraph:
                     raise
                 error = raised
             devices.wait_for(self._device)
-            with self._lock, private.unprofiled(), judge:
+            with self._lock, private.as_part_of_compile(), judge:
                 try:
                     verdict = self._backward.judge(
                         [lambda: judge.verdict(cotangents, got, error)],
