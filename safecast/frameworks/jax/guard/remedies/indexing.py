@@ -108,11 +108,8 @@ def padded_operands(site: Site) -> list[Tensor]:
 def crop_by_slice(site: Site) -> None:
     """Exact: a pad's negative edges are by definition a slice of what its other edges give."""
     x, filler = site.operands
-    config = _padding(site)
-    grown = [(max(low, 0), max(high, 0), gap) for low, high, gap in config]
-    x = _pad(x, filler, grown) if np.any(grown) else x
     if site.result_type.size:
-        site.replace(_slice(x, [max(-low, 0) for low, _, _ in config], site.result_type.shape))
+        site.replace(_pad_and_slice(x, filler, _padding(site), site.result_type.shape))
 
 
 def drop_idle_strides(site: Site) -> None:
@@ -172,6 +169,14 @@ def scatter_at_once(site: Site) -> None:
     site.replace(Tensor(site, returning.operands[0]))
 
 
+def _pad_and_slice(
+    x: Tensor, filler: Tensor, config: Sequence[Sequence[int]], shape: Sequence[int]
+) -> Tensor:
+    grown = [(max(low, 0), max(high, 0), gap) for low, high, gap in config]
+    x = _pad(x, filler, grown) if np.any(grown) else x
+    return _slice(x, [max(-low, 0) for low, _, _ in config], shape)
+
+
 def _pad(x: Tensor, filler: Tensor, config: Sequence[Sequence[int]]) -> Tensor:
     if x.site.graph.is_partitioned and any(gap for *_, gap in config):
         return _pad_by_reshape(x, filler, config)  # the partitioner gets interior padding wrong
@@ -179,6 +184,8 @@ def _pad(x: Tensor, filler: Tensor, config: Sequence[Sequence[int]]) -> Tensor:
         low + n + max(n - 1, 0) * gap + high
         for n, (low, high, gap) in zip(x.shape, config, strict=True)
     )
+    if x.site.graph.is_partitioned and all(shape) and np.less(config, 0).any():
+        return _pad_and_slice(x, filler, config, shape)  # it gets a crop wrong too
     lows, highs, gaps = (integer_array(column) for column in zip(*config, strict=True))
     return x.site.create(
         "pad",
