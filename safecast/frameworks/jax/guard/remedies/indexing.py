@@ -173,8 +173,13 @@ def _pad_and_slice(
     x: Tensor, filler: Tensor, config: Sequence[Sequence[int]], shape: Sequence[int]
 ) -> Tensor:
     grown = [(max(low, 0), max(high, 0), gap) for low, high, gap in config]
-    x = _pad(x, filler, grown) if np.any(grown) else x
-    return _slice(x, [max(-low, 0) for low, _, _ in config], shape)
+    starts = [max(-low, 0) for low, _, _ in config]
+    kept = [n - low - high for n, (low, high, _) in zip(shape, grown, strict=True)]
+    if not np.any(grown):
+        return _slice(x, starts, shape)
+    if any(gap for *_, gap in config) or min(kept) <= 0:
+        return _slice(_pad(x, filler, grown), starts, shape)
+    return _pad(_slice(x, starts, kept), filler, grown)  # older releases get a pad's slice wrong
 
 
 def _pad(x: Tensor, filler: Tensor, config: Sequence[Sequence[int]]) -> Tensor:
