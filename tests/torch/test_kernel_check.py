@@ -246,6 +246,15 @@ def test_healthy_training_keeps_its_bits_and_a_profilers_counts():
     assert counts["kernel_right"] > 30 and not counts["kernel_undecided"]
 
 
+def test_no_kernel_check_is_spent_on_what_a_judge_computes_for_itself():
+    weight, events = torch.nn.Parameter(normal(1024, 1024)), []
+    safecast.install(verify=True, on_event=events.append)
+    torch.compile(lambda x: x @ weight)(normal(2, 1024)).backward(normal(2, 1024))
+    names = {event.program for event in events if event.kind == "checked"}
+    assert "mm" in names and any(name.startswith("the gradient of") for name in names)
+    assert "sum" not in names  # by which it tells whether a large parameter has changed
+
+
 def test_threads_keep_their_results_while_ops_come_and_go():
     def work():
         while time.monotonic() < end:

@@ -22,6 +22,7 @@ from safecast.frameworks.torch.run.arithmetic import Jitter, in_float64, is_inex
 from safecast.frameworks.torch.run.comparison import Difference
 from safecast.frameworks.torch.run.draws import Draws
 from safecast.frameworks.torch.run.observing import Cotangents, Observation, observe
+from safecast.frameworks.torch.run.own_work import own_work
 from safecast.frameworks.torch.run.reference import Arithmetic, UncompiledRun, WritesToShared
 from safecast.frameworks.torch.run.snapshot import Snapshot, same_bits
 from safecast.judge import RIGHT, Aspect, Mismatch, OutputKey, Verdict, undecided_in
@@ -136,6 +137,7 @@ class CallJudge:
             return _wrong(key, "differentiability", "has lost its gradient")
         return None
 
+    @own_work()
     def is_near(self, values: Mapping[OutputKey, Any]) -> bool:
         """A first look, with no further run. It acquits nothing."""
         pairs = [(got, self.plain.values[key]) for key, got in values.items()]
@@ -144,6 +146,7 @@ class CallJudge:
         sizes = (Difference(*pair).sizes() for pair in pairs)
         return all(error <= _HALF_ROUNDING * size for error, size in sizes)
 
+    @own_work()
     def compare(self, values: Mapping[OutputKey, Any]) -> Verdict:
         differences, misfit, self._seen = {}, None, values
         for key, got in values.items():

@@ -15,6 +15,7 @@ from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.run.backward import Gradients
 from safecast.frameworks.torch.run.call_judge import CallJudge
 from safecast.frameworks.torch.run.observing import outputs_of, zeros_for
+from safecast.frameworks.torch.run.own_work import own_work
 from safecast.frameworks.torch.run.snapshot import Snapshot, is_large_parameter
 from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict, undecided_in
 
@@ -143,5 +144,5 @@ def _sums(snapshot: Snapshot) -> list[str]:
     """A write through `.data` moves no version counter."""
     large = [x.detach() for x in snapshot.arguments if is_large_parameter(x)]
     bits = (x.view(torch.int16 if x.itemsize == 2 else x.dtype) for x in large)
-    with private.unobserved():
+    with private.unobserved(), own_work():
         return [repr(x.sum(dtype=x.dtype).item()) for x in bits]

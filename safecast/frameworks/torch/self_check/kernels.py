@@ -29,6 +29,7 @@ from safecast.frameworks.torch.run import kernel_call
 from safecast.frameworks.torch.run.kernel_call import KernelCall
 from safecast.frameworks.torch.run.kernels import kind_of
 from safecast.frameworks.torch.run.non_finite import Lookout
+from safecast.frameworks.torch.run.own_work import THREAD
 from safecast.frameworks.torch.run.residuals import EQUATIONS
 from safecast.frameworks.torch.run.snapshot import address, written_by
 from safecast.frameworks.torch.run.written_out import FORMULAS
@@ -212,7 +213,7 @@ class _WatchedOp:
 
     def _call(self, kernel: Function, keys: Any, arguments: Any, options: Any) -> Any:
         watch, start = self._watch, time.perf_counter()
-        if hasattr(_thread, "is_checking"):
+        if hasattr(_thread, "is_checking") or (THREAD.is_at_own_work and not self.is_convicted):
             return kernel(keys, *arguments, **options)
         if watch.gate.closed:
             watch.gate.wait()
