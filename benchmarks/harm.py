@@ -25,6 +25,8 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 SECONDS = 4
 Row = tuple[str, Callable[..., Any], tuple[Any, ...]]
 generator = np.random.default_rng(0)
+FLOORS = {"largest per row": lambda x: (x.max(1), x.sum())}
+"""The least that a right program must do. The fast maximum drops NaN, so a second read finds it."""
 
 
 def normal(*shape: int) -> Any:
@@ -116,11 +118,13 @@ def attention() -> Iterator[Row]:
 
 
 def compare(name: str, function: Callable[..., Any], arguments: Any, donates: bool) -> None:
-    def build() -> Any:
+    def build(function: Callable[..., Any] = function) -> Any:
         jitted = jax.jit(lambda *a: function(*a), donate_argnums=(0,) if donates else ())
         return jitted.lower(*arguments).compile()
 
     programs = {"plain": build(), "control": build()}
+    if name in FLOORS:
+        programs["floor"] = build(FLOORS[name])
     with guarded():
         programs["guarded"], rules = build(), fired()
     state = [jnp.copy(arguments[0])] if donates else []
@@ -133,9 +137,10 @@ def compare(name: str, function: Callable[..., Any], arguments: Any, donates: bo
 
     times = interleaved({k: functools.partial(call, p) for k, p in programs.items()}, SECONDS)
     before, after = (programs[k].memory_analysis().temp_size_in_bytes for k in ("plain", "guarded"))
+    others = (k for k in ("control", "floor") if k in times)
+    beside = ", ".join(f"{k} {ratio(times[k], times['plain']):.2f}x" for k in others)
     print(
-        f"{name:28} {ratio(times['guarded'], times['plain']):5.2f}x"
-        f" (control {ratio(times['control'], times['plain']):.2f}x)"
+        f"{name:28} {ratio(times['guarded'], times['plain']):5.2f}x ({beside})"
         f"  {before / 1e6:6.2f} -> {after / 1e6:6.2f} MB  {', '.join(rules) or 'no rule'}",
         flush=True,
     )
