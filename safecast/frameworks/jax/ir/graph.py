@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxlib.mlir import ir
 
-from safecast.frameworks.jax.ir.dtypes import is_float, type_of
+from safecast.frameworks.jax.ir.dtypes import is_float, is_integer, type_of
 from safecast.frameworks.jax.ir.ops import (
     all_ops,
     attribute,
@@ -232,6 +232,23 @@ class Graph:
             self._counters[loop] = self._find_counter(loop)
         return self._counters[loop]
 
+    def may_count(self, loop: ir.Operation) -> bool:
+        """True if it tests an integer that starts as a constant and follows from itself alone.
+
+        However that is written, XLA may simplify it to a counter.
+        """
+        (verdict,), carried = self._returned_by(loop)
+        tested, stepped = (region.blocks[0].arguments for region in loop.regions)
+        return any(
+            is_integer(self.type_of(start).dtype)
+            and self._folded(start) is not None
+            and self._follows_from(verdict, before)
+            and self._follows_from(after, within)
+            for start, before, within, after in zip(
+                loop.operands, tested, stepped, carried, strict=True
+            )
+        )
+
     def callee(self, op: ir.Operation) -> Any:
         """The function that `op` calls, or None."""
         key = CALLEE_ATTRS.get(name_of(op))
@@ -280,16 +297,20 @@ class Graph:
         """As `constant`, and NaN for what is computed from constants alone."""
         if (number := self.constant(value)) is not None:
             return number
+        return math.nan if self._follows_from(value) else None
+
+    def _follows_from(self, value: ir.Value, *given: Any) -> bool:
+        """True if it is computed from nothing but constants and the given values."""
         found = [value]
         for each in found:
             op = producer(each)
-            if (name := op and self.name(op)) in ("constant", "iota"):
+            if (name := op and self.name(op)) in ("constant", "iota") or each in given:
                 continue
             sources = op.operands if name in _FOLDING else self.aliases(each)
             if not sources or len(found) > _MOST_FOLDED_VALUES:
-                return None
+                return False
             found += [source for source in sources if source not in found]
-        return math.nan
+        return True
 
     def _origins(self, value: ir.Value, arguments: Sequence[Any]) -> Iterator[Any]:
         """What `value` may stand for, followed no further back than `arguments`."""

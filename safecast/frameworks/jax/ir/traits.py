@@ -80,8 +80,11 @@ def _reducer(graph: Graph, op: ir.Operation) -> Attribute:
 
 
 def _counter_step(graph: Graph, op: ir.Operation) -> Attribute:
-    counter = graph.counter(op) if name_of(op) == "while" else None
-    return () if counter is None else (UNKNOWN if math.isnan(counter.step) else counter.step,)
+    if name_of(op) != "while":
+        return ()
+    if (counter := graph.counter(op)) is None:
+        return (UNKNOWN,) if graph.may_count(op) else ()
+    return (UNKNOWN if math.isnan(counter.step) else counter.step,)
 
 
 def _divisor(graph: Graph, op: ir.Operation) -> Attribute:
