@@ -72,7 +72,13 @@ def cropped_windows(x):
     return whole(lax.with_sharding_constraint(sums, on("d")))
 
 
+def shifted(shift):
+    return lambda x: whole(lax.with_sharding_constraint(shift(whole(x)), on("d")))
+
+
 PROGRAMS = {
+    "a pad that shifts": (shifted(lambda x: lax.pad(x, 0.0, [(1, -1, 0)])), LINE),
+    "shifted labels": (shifted(lambda x: jnp.pad(x, (1, 0))[:-1]), LINE),
     "rows of a shifted slice": (shifted_rows, GRID),
     "windows that crop": (cropped_windows, GRID),
     "gradient of overlapping pools": (jax.grad(peaks), GRID[:8, :3]),
