@@ -454,6 +454,13 @@ kind("huge divisor that is itself a quotient",
      np.float32([1e38, -2e38]), right=np.float32([1, -2]))  # fmt: skip
 kind("huge divisor that is a sum", lambda x: x / (jnp.full(2, 5e37) + jnp.full(2, 5e37)),
      np.float32([1e38, -2e38]), right=np.float32([1, -2]))  # fmt: skip
+for name, divisor in {
+    "number": np.complex64(1e38j),
+    "table": np.complex64([1e38j, 1e38, 5e37 + 5e37j]),
+    "long table": np.resize(np.complex64([1e38j, 1e38, 5e37 + 5e37j]), 120),
+}.items():
+    kind(f"huge complex {name} as a divisor", lambda x, by=divisor: (x / by).real,
+         np.atleast_1d(divisor), right=np.ones(divisor.size))  # fmt: skip
 kind("tiny divisor that is negated", lambda x: x / -jnp.full(2, 2.0**-20, "float16"),
      np.float16([2.0**-10, 0]), right=[-1024, 0])  # fmt: skip
 kind(

@@ -60,16 +60,21 @@ def splat_value(op: ir.Operation) -> float | None:
 
 
 def float_elements(op: ir.Operation) -> Any:
-    """A float constant's elements as a flat array; one element if they are all the same."""
+    """A float constant's elements as a flat array; one element if they are all the same.
+
+    A complex element counts as its two parts.
+    """
     if (value := splat_value(op)) is not None:
         return np.array([value])
-    elements, dtype = op.attributes["value"], type_of(op.results[0]).dtype
-    if dtype in ("float32", "float64"):
-        return np.asarray(ir.DenseElementsAttr(elements)).ravel()
+    if (dtype := type_of(op.results[0]).dtype) in ("float32", "float64"):
+        return np.asarray(ir.DenseElementsAttr(op.attributes["value"])).ravel()
     # MLIR gives no buffer for the others. It prints long ones as hex, and NaN and inf likewise.
-    text = str(elements).partition(" : ")[0]
-    if text.startswith('dense<"0x'):
-        return np.frombuffer(bytes.fromhex(text[9:-2]), dtype).astype(np.float32)
+    # Its bindings raise on the attribute of a complex constant, so there the op is printed.
+    printed = str(op if is_complex(dtype) else op.attributes["value"])
+    text = printed.partition("dense<")[2].partition(">")[0]
+    if text.startswith('"0x'):
+        flat = np.frombuffer(bytes.fromhex(text[3:-1]), dtype)
+        return flat.view(flat.real.dtype) if is_complex(dtype) else flat.astype(np.float32)
     return np.array(re.findall(r"-?\d+\.\d+(?:[eE][-+]?\d+)?", text), float)
 
 

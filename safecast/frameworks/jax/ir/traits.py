@@ -11,7 +11,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from safecast.frameworks.jax.ir.dtypes import is_float
+from safecast.frameworks.jax.ir.dtypes import is_complex, is_float
 from safecast.frameworks.jax.ir.inlined import EITHER, Node
 from safecast.frameworks.jax.ir.ops import (
     attribute,
@@ -58,8 +58,9 @@ def _value(graph: Graph, op: ir.Operation) -> Attribute:
 
 
 def _magnitude(graph: Graph, op: ir.Operation) -> Attribute:
-    """Of a float constant: the least and greatest size of its finite, non-zero elements."""
-    if name_of(op) != "constant" or not is_float(graph.type_of(op.results[0]).dtype):
+    """Of a float or complex constant: the least and greatest size of its finite, non-zero parts."""
+    dtype = graph.type_of(op.results[0]).dtype if name_of(op) == "constant" else None
+    if not (dtype and (is_float(dtype) or is_complex(dtype))):
         return ()
     if (value := splat_value(op)) is not None:  # most constants, and quicker without NumPy
         return (abs(value),) * 2 if 0 < abs(value) < math.inf else ()
