@@ -1,8 +1,10 @@
 """The hunt on the real compiler."""
 
 import json
+import random
 
 from safecast.frameworks.jax.hunt.generator import JaxGenerator
+from safecast.frameworks.jax.hunt.mutations import _with_kin
 from safecast.guard.activation import load_table
 from safecast.guard.settings import Settings
 from safecast.hunt.generator import SOURCES
@@ -42,3 +44,10 @@ def test_a_seed_draws_the_same_program_in_any_process():
     first = drawn("abcd")
     assert first == drawn("dcba")
     assert len(set(first.values())) == len(first)
+
+
+def test_no_variation_takes_the_identity_from_a_maximum():
+    text = "stablehlo.reduce(%x init: %zero) applies stablehlo.maximum : tensor<4xui2>"
+    assert {_with_kin(random.Random(n), text) for n in range(20)} == {text}
+    summed = text.replace("maximum", "add")
+    assert len({_with_kin(random.Random(n), summed) for n in range(20)}) == 4

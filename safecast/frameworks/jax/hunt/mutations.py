@@ -20,12 +20,9 @@ from safecast.frameworks.jax.run.literals import Array, numpy_dtype, repeated_to
 from safecast.frameworks.jax.run.program import BlockCase, Op, Value, arguments_of, case_of
 from safecast.table import TensorType
 
-_KIN = (
-    ("i8", "ui8", "i16"),
-    ("i4", "ui4", "i2", "ui2"),
-    ("f32", "f64", "bf16", "f16"),
-    ("i32", "i64", "ui32"),
-    ("f8E4M3FN", "f8E5M2", "f8E4M3FNUZ", "f4E2M1FN"),
+_FLOAT_KIN = (("f32", "f64", "bf16", "f16"), ("f8E4M3FN", "f8E5M2", "f8E4M3FNUZ", "f4E2M1FN"))
+_INTEGER_KIN = (("i8", "ui8", "i16"), ("i4", "ui4", "i2", "ui2"), ("i32", "i64", "ui32"))
+_OP_KIN = (
     ("stablehlo.add", "stablehlo.subtract", "stablehlo.multiply"),
     ("stablehlo.maximum", "stablehlo.minimum"),
     ("stablehlo.abs", "stablehlo.negate", "stablehlo.sign"),
@@ -43,10 +40,8 @@ _BETWEEN = (
 def mutant(seed: str, probe: Mapping[str, Any]) -> BlockCase:
     """Raises if an edit of the text has made it invalid."""
     chance, text = random.Random(f"edits {seed}"), probe["program"]
-    # Else a loop might never end, and a reducer might lose its identity.
-    is_brittle = re.search(r"stablehlo\.(while|reduce|select_and)", text)
-    if chance.random() < 0.35 and "stablehlo.while" not in text:
-        text = _with_kin(chance, text, _KIN[:5] if is_brittle else _KIN)
+    if chance.random() < 0.35 and "stablehlo.while" not in text:  # else it might never end
+        text = _with_kin(chance, text)
     if chance.random() < 0.3 and "stablehlo.fft" not in text:  # no verifier checks its length
         text = _resized(chance, text)
     types = signature(text)[0]
@@ -79,10 +74,17 @@ def _varied(array: Array) -> Array:
     return (np.arange(array.size) % 7 + 1).reshape(array.shape).astype(array.dtype)
 
 
-def _with_kin(chance: random.Random, text: str, families: tuple[tuple[str, ...], ...]) -> str:
+def _with_kin(chance: random.Random, text: str) -> str:
+    """One type or op gives way to a like one, but no reducer loses its identity."""
+
     def word(name: str) -> str:
         return rf"(?<![a-wyz]){re.escape(name)}\b(?!:)"
 
+    families: tuple[tuple[str, ...], ...] = _FLOAT_KIN
+    if not re.search(r"stablehlo\.(reduce|select_and)", text):
+        families += _INTEGER_KIN + _OP_KIN
+    elif not re.search(r"stablehlo\.(maximum|minimum)", text):
+        families += _INTEGER_KIN
     found = [(name, kin) for kin in families for name in kin if re.search(word(name), text)]
     name, kin = chance.choice(found or [("f32", ("f32",))])
     return re.sub(word(name), chance.choice(kin), text)
