@@ -72,12 +72,19 @@ def cropped_windows(x):
     return whole(lax.with_sharding_constraint(sums, on("d")))
 
 
+def pooled_padding(x):
+    return lax.reduce_window(x, 0.0, lax.add, [1], [1], [(-5, 2)])
+
+
 def shifted(shift):
     return lambda x: whole(lax.with_sharding_constraint(shift(whole(x)), on("d")))
 
 
 PROGRAMS = {
     "a pad that shifts": (shifted(lambda x: lax.pad(x, 0.0, [(1, -1, 0)])), LINE),
+    "an element of the padding": (lambda x: jnp.pad(x, (0, 3))[5], LINE),
+    "the padding after a dilation": (lambda x: lax.pad(x, 0.0, [(0, 3, 1)])[8:9], LINE),
+    "a window in the padding": (pooled_padding, LINE),
     "shifted labels": (shifted(lambda x: jnp.pad(x, (1, 0))[:-1]), LINE),
     "rows of a shifted slice": (shifted_rows, GRID),
     "windows that crop": (cropped_windows, GRID),

@@ -144,6 +144,7 @@ _ATTRIBUTES: dict[str, AttributeSpec] = {
     **_truths_of("pad", "pads_unit_axis"),
     **_truths_of("all_reduce reduce reduce_scatter scatter", "shifts_softmax"),
     **_truths_of("slice", "idle_stride"),
+    **_truths_of("dynamic_slice slice", "starts_in_padding"),
     **_truths_of("constant", "counts_from_negative_zero"),
     **_truths_of("", "dead foldable holds_loop holds_open_loop may_fold partitioned"),
     **_truths_of("", "same_operands straight with_zeros"),

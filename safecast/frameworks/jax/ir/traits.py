@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 # A precondition must be proven, so here an op that we cannot classify counts as one of these.
 _EFFECTFUL = (*tagged("effects"), UNKNOWN)
+_SLICES = ("dynamic_slice", "slice")
 _SPANNING = ("all_reduce", "reduce_scatter")  # over the replicas of a pmap too
 # What JAX's softmax and logsumexp do to their maximum before they subtract it.
 _SPREADING = (*RESHAPING, *tagged("annotation"), "convert", "is_finite", "maximum", "select")
@@ -311,6 +312,34 @@ def _has_idle_stride(graph: Graph, op: ir.Operation) -> bool:
     return any(length == 1 < stride for stride, length in axes)
 
 
+def _starts_in_padding(graph: Graph, op: ir.Operation) -> bool:
+    """Along an axis, a slice takes only what a pad has added at the end."""
+    pending, seen = [(op.operands[0], _starts(graph, op))], set[Any]()
+    while pending:
+        value, starts = pending.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        inner = producer(value)
+        name = inner and name_of(inner)
+        if name == "pad":
+            ends = np.subtract(graph.type_of(value).shape, integers(inner, "edge_padding_high"))
+            if (starts >= ends).any():
+                return True
+        elif name in _SLICES:
+            pending.append((inner.operands[0], starts + _starts(graph, inner)))
+        else:
+            sources = graph.copies(value) or (graph.remainder(inner) if inner else [])
+            pending += ((source, starts) for source in sources if source.type == value.type)
+    return False
+
+
+def _starts(graph: Graph, op: ir.Operation) -> Any:
+    """Of a slice. NaN where one is not a known number."""
+    given = [graph.constant(start) for start in list(op.operands)[1:]]
+    return np.array(integers(op, "start_indices") or given, float)
+
+
 def _reduced_length(graph: Graph, op: ir.Operation) -> Attribute:
     if name_of(op) == "reduce_window":
         return (math.prod(integers(op, "window_dimensions", ())),)
@@ -366,6 +395,7 @@ _DERIVED: dict[str, Callable[[Graph, Any], Attribute | bool]] = {
     "scales": _scales,
     "shape": lambda graph, op: [n for result in op.results for n in graph.type_of(result).shape],
     "shifts_softmax": _shifts_softmax,
+    "starts_in_padding": lambda graph, op: name_of(op) in _SLICES and _starts_in_padding(graph, op),
     "straight": _is_straight,
     "value": _value,
     "windows_overlap": _windows_overlap,
