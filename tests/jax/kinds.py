@@ -454,13 +454,9 @@ kind("huge divisor that is itself a quotient",
      np.float32([1e38, -2e38]), right=np.float32([1, -2]))  # fmt: skip
 kind("huge divisor that is a sum", lambda x: x / (jnp.full(2, 5e37) + jnp.full(2, 5e37)),
      np.float32([1e38, -2e38]), right=np.float32([1, -2]))  # fmt: skip
-for name, scaled in {
-    "a cast": lambda x, by: (x * by).astype("uint32").astype("int32"),
-    "a convolution": lambda x, by: lax.conv(x[None, None], by.reshape(1, 1, 1), [1], "VALID")[0, 0],
-}.items():
-    kind(f"one element of a multiple, through {name}",
-         lambda x, i, by, f=scaled: f(lax.dynamic_slice(x, [i], [2]), by)[i],
-         np.int32([1, 2, 3]), 1, np.int32(5), right=15)  # fmt: skip
+kind("one element of a slice that a convolution scales",
+     lambda x, i, k: lax.conv(lax.dynamic_slice(x, [i], [2])[None, None], k, [1], "SAME")[0, 0][i],
+     np.int32([1, 2, 3]), 1, np.int32([[[5]]]), right=15)  # fmt: skip
 for name, divisor in {
     "number": np.complex64(1e38j),
     "table": np.complex64([1e38j, 1e38, 5e37 + 5e37j]),

@@ -84,6 +84,7 @@ PROGRAMS = {
     "a pad that shifts": (shifted(lambda x: lax.pad(x, 0.0, [(1, -1, 0)])), LINE),
     "an element of the padding": (lambda x: jnp.pad(x, (0, 3))[5], LINE),
     "the padding after a dilation": (lambda x: lax.pad(x, 0.0, [(0, 3, 1)])[8:9], LINE),
+    "the padding, reshaped": (lambda x: jnp.pad(x, (0, 4)).reshape(8, 1).reshape(8)[5], LINE),
     "a window in the padding": (pooled_padding, LINE),
     "shifted labels": (shifted(lambda x: jnp.pad(x, (1, 0))[:-1]), LINE),
     "rows of a shifted slice": (shifted_rows, GRID),

@@ -135,6 +135,13 @@ class Graph:
             self._aliases[value] = found or None
         return self._aliases[value]
 
+    def stood_for(self, value: ir.Value) -> list[Any]:
+        """The value, its aliases, and theirs in turn."""
+        found = [value]
+        for each in found:
+            found += [source for source in self.aliases(each) or () if source not in found]
+        return found
+
     def remainder(self, op: ir.Operation) -> list[Any]:
         if op not in self._remainders:
             self._remainders[op] = remainder_of(self, op, self.name(op))

@@ -314,23 +314,19 @@ def _has_idle_stride(graph: Graph, op: ir.Operation) -> bool:
 
 def _starts_in_padding(graph: Graph, op: ir.Operation) -> bool:
     """Along an axis, a slice takes only what a pad has added at the end."""
-    pending, seen = [(op.operands[0], _starts(graph, op))], set[Any]()
-    while pending:
-        value, starts = pending.pop()
-        if value in seen:
-            continue
-        seen.add(value)
-        inner = producer(value)
-        name = inner and name_of(inner)
-        if name == "pad":
-            ends = np.subtract(graph.type_of(value).shape, integers(inner, "edge_padding_high"))
-            if (starts >= ends).any():
-                return True
-        elif name in _SLICES:
-            pending.append((inner.operands[0], starts + _starts(graph, inner)))
-        else:
-            sources = graph.copies(value) or (graph.remainder(inner) if inner else [])
-            pending += ((source, starts) for source in sources if source.type == value.type)
+    pending, seen = [(op, 0.0)], {op}
+    for outer, offsets in pending:
+        whole, starts = outer.operands[0], offsets + _starts(graph, outer)
+        for value in graph.stood_for(whole):
+            if value.type != whole.type or (inner := producer(value)) is None:
+                continue
+            if name_of(inner) == "pad":
+                ends = np.subtract(graph.type_of(value).shape, integers(inner, "edge_padding_high"))
+                if (starts >= ends).any():
+                    return True
+            elif name_of(inner) in _SLICES and inner not in seen:
+                seen.add(inner)
+                pending.append((inner, starts))
     return False
 
 
