@@ -457,6 +457,9 @@ kind("huge divisor that is a sum", lambda x: x / (jnp.full(2, 5e37) + jnp.full(2
 kind("one element of a slice that a convolution scales",
      lambda x, i, k: lax.conv(lax.dynamic_slice(x, [i], [2])[None, None], k, [1], "SAME")[0, 0][i],
      np.int32([1, 2, 3]), 1, np.int32([[[5]]]), right=15)  # fmt: skip
+kind("float16 sum of a long broadcast",
+     lambda x: lax.reduce(lax.broadcast(x, [2**17]), np.float16(0), lax.add, [0]),
+     np.float16([0, 2**-8]), right=[0, 512])  # fmt: skip
 for name, divisor in {
     "number": np.complex64(1e38j),
     "table": np.complex64([1e38j, 1e38, 5e37 + 5e37j]),
