@@ -1,11 +1,12 @@
 """Ten architectures, guarded against unguarded: the bits that they give, and what they cost.
 
-python -m benchmarks.torch_models [NAME ...] [--rounds 1]
+python -m benchmarks.torch_models [NAME ...] [--rounds 5]
 
 Three processes take turns: one unguarded, one guarded, and an unguarded control, whose ratio shows
-the noise. Times are CPU time on one thread. Compiles run side by side on one core, so that all meet
-the same load. A "cold" compile misses the caches of AOTAutograd and Inductor but finds its C++
-built, which leaves out a cost that both sides share.
+the noise. Two processes may differ by 4% throughout, so each round takes new ones.
+Times are CPU time on one thread. Compiles run side by side on one core, so that all meet the same
+load. A "cold" compile misses the caches of AOTAutograd and Inductor but finds its C++ built, which
+leaves out a cost that both sides share.
 The models run in miniature, where a fixed cost for each call weighs most. Name resnet-50, bert-base
 or whisper-tiny for one at its published size.
 Needs the package transformers. Exits 1 if the guard changed a result.
@@ -109,23 +110,26 @@ def measure(name: str, rounds: int) -> tuple[dict[str, dict[str, list[float]]], 
         for side, *seconds in zip(SIDES, *each, strict=True):
             times[kind][side].append(sum(seconds))
 
+    def time_steps(step: str, pipes: dict[str, Any]) -> None:
+        end, turn = time.monotonic() + STEP_SECONDS / rounds, 0
+        while turn * rounds < LEAST_ROUNDS or time.monotonic() < end:
+            for side in (SIDES * 2)[turn % len(SIDES) :][: len(SIDES)]:
+                times[step][side] += ask([pipes[side]], step)
+            turn += 1
+
     for side in SIDES[1::-1]:  # builds the C++, which differs only if a rule fires
         with workers(built, [side], "build") as pipes:
             results = [ask(pipes.values(), step, True)[0] for step in STEPS[:2]]
         if not results[-1][1]:
             break
-    for round in range(rounds):
-        with workers(built, SIDES, f"{run}-{round}") as pipes:
-            time_compiles("cold", pipes)
-    with workers(built, SIDES, f"{run}-0") as pipes:
-        time_compiles("warm", pipes)
-        is_same, verdict = compare(pipes)
-        for step in STEPS:
-            end, turn = time.monotonic() + STEP_SECONDS, 0
-            while turn < LEAST_ROUNDS or time.monotonic() < end:
-                for side in (SIDES * 2)[turn % len(SIDES) :][: len(SIDES)]:
-                    times[step][side] += ask([pipes[side]], step)
-                turn += 1
+    with workers(built, SIDES, run) as pipes:
+        time_compiles("cold", pipes)
+    for _ in range(rounds):
+        with workers(built, SIDES, run) as pipes:
+            time_compiles("warm", pipes)
+            is_same, verdict = compare(pipes)
+            for step in STEPS:
+                time_steps(step, pipes)
     return times, is_same, verdict
 
 
@@ -146,7 +150,7 @@ def prepare_for_timing() -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(ARCHITECTURES))
-    parser.add_argument("--rounds", type=int, default=1, help="of compiles")
+    parser.add_argument("--rounds", type=int, default=5, help="sets of processes")
     options = parser.parse_args()
     prepare_for_timing()
     torch.compile(lambda x: x.softmax(0) + 1)(torch.ones(9))  # children inherit the start-up work
