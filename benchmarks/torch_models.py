@@ -114,6 +114,7 @@ def measure(name: str, rounds: int) -> tuple[dict[str, dict[str, list[float]]], 
         end, turn = time.monotonic() + STEP_SECONDS / rounds, 0
         while turn * rounds < LEAST_ROUNDS or time.monotonic() < end:
             for side in (SIDES * 2)[turn % len(SIDES) :][: len(SIDES)]:
+                ask([pipes[side]], step)  # as in a real loop, a step follows its like
                 times[step][side] += ask([pipes[side]], step)
             turn += 1
 
