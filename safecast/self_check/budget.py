@@ -61,7 +61,8 @@ class Budget:
 
     def pay_for_look(self, seconds: float) -> bool:
         """For a look at a call that is not checked. False once there is no more for that."""
-        self._for_looks -= seconds
+        # A longer one has met a pause, as of the garbage collector, and would stop all for minutes.
+        self._for_looks -= min(seconds, _LOOKING_SECONDS)
         return self._for_looks > 0 or self.seconds_for_looks() > _LOOKING_SECONDS / 100
 
     def seconds_for_looks(self) -> float:

@@ -187,9 +187,12 @@ def test_the_first_result_that_is_not_finite_is_checked():
             assert torch.full((2,), 9.0).cumsum(0).tolist() == [9, 18]
 
 
-def test_a_hot_op_is_left_alone_and_comes_back_to_be_checked():
+@pytest.mark.parametrize(("pause", "budget"), [(0, 0.1), (10, 0.4)])
+def test_a_hot_op_is_left_alone_and_comes_back_to_be_checked(pause, budget):
     op, end = aten.cumsum.default, time.monotonic() + 120
-    with planted(op, of_large(0), check_budget=0.1):
+    with planted(op, of_large(0), check_budget=budget):
+        torch.ones(2).cumsum(0)
+        BUDGET.pay_for_look(pause)  # as if the garbage collector had run within a look
         while (op, "CPU") in DISPATCHER._slots and time.monotonic() < end:
             torch.ones(2).cumsum(0)
         assert (op, "CPU") not in DISPATCHER._slots

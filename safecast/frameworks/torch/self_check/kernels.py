@@ -135,20 +135,26 @@ class KernelWatch:
                 self.is_resting, self._since = False, time.monotonic()
                 self._set(self._ops)
             elif not self._is_over:
+                if may_change:  # one that was left in sight may have grown hot since
+                    self._set(self._cheapest())
                 self._sleep(may_change)
 
     def _rest(self) -> None:
-        """The ops that cost least stay in sight, as long as they leave half of the share."""
         with self._changing() as may_change:
-            self.is_resting, kept = True, []
-            allowed = BUDGET.looking_share / 2 * (time.monotonic() - self._since)
-            for op in sorted(self._ops, key=lambda op: op.seconds):
-                allowed -= op.seconds
-                kept += [op] * (allowed >= 0 or op.is_convicted)
-                op.seconds = 0
+            self.is_resting = True
             if may_change:
-                self._set(kept)
+                self._set(self._cheapest())
             self._sleep(may_change)
+
+    def _cheapest(self) -> list[_WatchedOp]:
+        """Of the ops in sight, as many as leave half of the share. Their count starts anew."""
+        now, kept = time.monotonic(), []
+        allowed, self._since = BUDGET.looking_share / 2 * (now - self._since), now
+        for op in sorted(self._ops, key=lambda op: op.seconds):
+            allowed -= op.seconds
+            kept += [op] * (op.is_in_sight and (allowed >= 0 or op.is_convicted))
+            op.seconds = 0
+        return kept
 
     def _sleep(self, has_changed: bool) -> None:
         share = BUDGET.looking_share
@@ -202,11 +208,11 @@ class _WatchedOp:
         self._kinds: dict[Any, _Kind] = {}
         self.seconds = 0.0
         """Spent on looking at its calls since the watch last rested."""
-        self.is_convicted = self._is_in_sight = False
+        self.is_convicted = self.is_in_sight = False
 
     def set_in_sight(self, is_in_sight: bool) -> None:
-        if is_in_sight != self._is_in_sight:
-            self._is_in_sight = is_in_sight
+        if is_in_sight != self.is_in_sight:
+            self.is_in_sight = is_in_sight
             DISPATCHER.watch((self._op, self._device.upper()), self._call if is_in_sight else None)
             for kind in () if is_in_sight else self._kinds.values():
                 kind.check.enter_fast_path()
