@@ -125,13 +125,14 @@ def measure(name: str, rounds: int) -> tuple[dict[str, dict[str, list[float]]], 
             break
     with workers(built, SIDES, run) as pipes:
         time_compiles("cold", pipes)
+    comparisons = []
     for _ in range(rounds):
         with workers(built, SIDES, run) as pipes:
             time_compiles("warm", pipes)
-            is_same, verdict = compare(pipes)
+            comparisons.append(compare(pipes))
             for step in STEPS:
                 time_steps(step, pipes)
-    return times, is_same, verdict
+    return times, *min(comparisons)  # a difference in any round counts
 
 
 def ratios(times: dict[str, list[float]]) -> list[float]:
