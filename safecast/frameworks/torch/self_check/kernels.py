@@ -135,15 +135,11 @@ class KernelWatch:
                 self.is_resting, self._since = False, time.monotonic()
                 self._set(self._ops)
             elif not self._is_over:
-                if may_change:  # one that was left in sight may have grown hot since
-                    self._set(self._cheapest())
-                self._sleep(may_change)
+                self._sleep(may_change)  # an op that was left in sight may have grown hot since
 
     def _rest(self) -> None:
         with self._changing() as may_change:
             self.is_resting = True
-            if may_change:
-                self._set(self._cheapest())
             self._sleep(may_change)
 
     def _cheapest(self) -> list[_WatchedOp]:
@@ -156,9 +152,11 @@ class KernelWatch:
             op.seconds = 0
         return kept
 
-    def _sleep(self, has_changed: bool) -> None:
+    def _sleep(self, may_change: bool) -> None:
+        if may_change:
+            self._set(self._cheapest())
         share = BUDGET.looking_share
-        debt = _WINDOW_SECONDS - BUDGET.seconds_for_looks() if has_changed else 0
+        debt = _WINDOW_SECONDS - BUDGET.seconds_for_looks() if may_change else 0
         seconds = min(max(debt / share, REST_SECONDS), 60) if share else REST_SECONDS
         self._wake = time.monotonic() + seconds
         if share and not self._is_over:
