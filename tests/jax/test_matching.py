@@ -117,6 +117,16 @@ def test_a_cured_reduction_keeps_its_operand_out_of_memory(function, x):
     assert memory.temp_size_in_bytes < 10**6  # the operand has 64 MB
 
 
+def test_a_cured_float16_sum_keeps_its_broadcast_out_of_memory():
+    def total(x):
+        return lax.reduce(lax.broadcast(x, [2**22]), np.float16(0), lax.add, [0])
+
+    safecast.install()
+    compiled = jax.jit(total).lower(x := np.float16([0, 2**-12])).compile()
+    assert compiled(x).tolist() == [0, 1024]
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * 10**6  # the broadcast has 16 MB
+
+
 def test_a_precondition_holds_for_a_pattern_that_omits_it(write, shipped_text):
     text = shipped_text("branch-in-reducer").split("match = ")
     rule = text[0] + 'match = { op = "case" }\n' + text[1].partition("\n")[2]
