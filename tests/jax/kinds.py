@@ -457,6 +457,10 @@ kind("huge divisor that is a sum", lambda x: x / (jnp.full(2, 5e37) + jnp.full(2
 kind("one element of a slice that a convolution scales",
      lambda x, i, k: lax.conv(lax.dynamic_slice(x, [i], [2])[None, None], k, [1], "SAME")[0, 0][i],
      np.int32([1, 2, 3]), 1, np.int32([[[5]]]), right=15)  # fmt: skip
+for update, right in {"add": [10, 17], "multiply": [10, 30], "max": [10, 15]}.items():
+    kind(f"{update} at one element of a multiple of a slice",
+         lambda x, i, by, f=update: getattr((lax.dynamic_slice(x, [i], [2]) * by).at[i], f)(2),
+         np.int32([1, 2, 3]), 1, np.int32(5), right=right)  # fmt: skip
 kind("float16 sum of a long broadcast",
      lambda x: lax.reduce(lax.broadcast(x, [2**17]), np.float16(0), lax.add, [0]),
      np.float16([0, 2**-8]), right=[0, 512])  # fmt: skip
