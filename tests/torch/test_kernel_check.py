@@ -202,6 +202,18 @@ def test_a_hot_op_is_left_alone_and_comes_back_to_be_checked(pause, budget):
         assert all(torch.full((2,), 9.0).cumsum(0)[0] == 9 for _ in range(5000))
 
 
+def test_a_pause_at_each_return_of_an_op_leaves_budget_for_its_check(monkeypatch):
+    op, end, find = aten.cumsum.default, time.monotonic() + 60, private.kernel_behind
+    with planted(op, of_large(0), check_budget=0.1), monkeypatch.context() as patch:
+        while (op, "CPU") in DISPATCHER._slots and time.monotonic() < end:
+            torch.ones(2).cumsum(0)
+        # So long may glibc take to merge the blocks that such a loop has freed.
+        patch.setattr(private, "kernel_behind", lambda *place: time.sleep(0.2) or find(*place))
+        with healing("went unchecked"):
+            while torch.full((2,), 9.0).cumsum(0)[0] != 9 and time.monotonic() < end:
+                pass
+
+
 def test_a_kernel_that_does_not_repeat_is_called_so():
     turns, events = itertools.count(1), []
 

@@ -64,6 +64,9 @@ _CALL_SECONDS = 8e-6
 """What the way through Python adds, outside of what is timed here."""
 _SECONDS_OF_A_CHECK, _SECONDS_OF_A_BYTE = 3e-4, 2e-9
 _WINDOW_SECONDS = 0.02
+_SECONDS_OF_A_CHANGE = 0.01
+"""At most, to put ops in or out of sight. A longer one has met a pause that the program had coming,
+as when glibc merges the blocks that a hot loop has freed."""
 _SAMPLING_SHARE = 0.25
 """Of the budget, for checking the same kinds again."""
 _MOST_KINDS, _MOST_SIGNATURES = 256, 1024
@@ -94,6 +97,8 @@ class KernelWatch:
         self._ops: list[_WatchedOp] = []
         self._alarm, self._lock = Alarm(self.wake), threading.Lock()
         self._since = self._wake = time.monotonic()
+        self._allowance = 0.0
+        """What the ops that stay in sight may cost during this rest."""
 
     def attach(self) -> Detach:
         count_unchecked = functools.partial(self.self_check.count_unchecked, layer="kernel")
@@ -124,7 +129,8 @@ class KernelWatch:
             return
         if self.is_resting:
             BUDGET.pay_for_look(seconds)
-            if time.monotonic() > self._wake:
+            self._allowance -= seconds
+            if self._allowance < 0 or time.monotonic() > self._wake:
                 self.wake()
         elif not BUDGET.pay_for_look(seconds):
             self._rest()
@@ -159,6 +165,7 @@ class KernelWatch:
         debt = _WINDOW_SECONDS - BUDGET.seconds_for_looks() if may_change else 0
         seconds = min(max(debt / share, REST_SECONDS), 60) if share else REST_SECONDS
         self._wake = time.monotonic() + seconds
+        self._allowance = _WINDOW_SECONDS + share / 2 * seconds if may_change else math.inf
         if share and not self._is_over:
             self._alarm.set(seconds)
 
@@ -168,12 +175,14 @@ class KernelWatch:
         if self._is_over or not self._lock.acquire(blocking=False):
             yield False
             return
+        paid_until = math.inf
         try:
             with self.gate.while_others_rest() as is_safe:
+                paid_until = time.perf_counter() + _SECONDS_OF_A_CHANGE
                 yield is_safe
         finally:
             self._lock.release()
-            BUDGET.spend(time.perf_counter() - start)
+            BUDGET.spend(min(time.perf_counter(), paid_until) - start)
 
     def _set(self, ops: list[_WatchedOp]) -> None:
         for op in self._ops:
