@@ -187,31 +187,37 @@ def test_the_first_result_that_is_not_finite_is_checked():
             assert torch.full((2,), 9.0).cumsum(0).tolist() == [9, 18]
 
 
+def sum_until_left_alone(end):
+    place = aten.cumsum.default, "CPU"
+    while place in DISPATCHER._slots and time.monotonic() < end:
+        torch.ones(2).cumsum(0)
+    assert place not in DISPATCHER._slots
+
+
+def sum_until_healed(end):
+    with healing("went unchecked"):
+        while torch.full((2,), 9.0).cumsum(0)[0] != 9 and time.monotonic() < end:
+            pass
+
+
 @pytest.mark.parametrize(("pause", "budget"), [(0, 0.1), (10, 0.4)])
 def test_a_hot_op_is_left_alone_and_comes_back_to_be_checked(pause, budget):
     op, end = aten.cumsum.default, time.monotonic() + 120
     with planted(op, of_large(0), check_budget=budget):
         torch.ones(2).cumsum(0)
         BUDGET.pay_for_look(pause)  # as if the garbage collector had run within a look
-        while (op, "CPU") in DISPATCHER._slots and time.monotonic() < end:
-            torch.ones(2).cumsum(0)
-        assert (op, "CPU") not in DISPATCHER._slots
-        with healing("went unchecked"):
-            while torch.full((2,), 9.0).cumsum(0)[0] != 9 and time.monotonic() < end:
-                pass
+        sum_until_left_alone(end)
+        sum_until_healed(end)
         assert all(torch.full((2,), 9.0).cumsum(0)[0] == 9 for _ in range(5000))
 
 
 def test_a_pause_at_each_return_of_an_op_leaves_budget_for_its_check(monkeypatch):
     op, end, find = aten.cumsum.default, time.monotonic() + 60, private.kernel_behind
     with planted(op, of_large(0), check_budget=0.1), monkeypatch.context() as patch:
-        while (op, "CPU") in DISPATCHER._slots and time.monotonic() < end:
-            torch.ones(2).cumsum(0)
+        sum_until_left_alone(end)
         # So long may glibc take to merge the blocks that such a loop has freed.
         patch.setattr(private, "kernel_behind", lambda *place: time.sleep(0.2) or find(*place))
-        with healing("went unchecked"):
-            while torch.full((2,), 9.0).cumsum(0)[0] != 9 and time.monotonic() < end:
-                pass
+        sum_until_healed(end)
 
 
 def test_a_kernel_that_does_not_repeat_is_called_so():
