@@ -71,6 +71,18 @@ def by_default(no_guard_left_behind, monkeypatch):
 
 
 @pytest.fixture
+def timeout_signal():
+    """Called, it sends a signal whose handler raises TimeoutError."""
+
+    def time_out(*_):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, time_out)
+    yield lambda *_: signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.fixture
 def needs_fault(monkeypatch, python):
     """`needs_fault(id)` gives the table's rule. If the installed release lacks its fault, that is
     planted in child processes, or else the test is skipped."""

@@ -193,6 +193,11 @@ class ProgramCheck:
         return self.is_over or (not self._refusal and self._schedule.is_resting)
 
     @property
+    def can_wait(self) -> bool:
+        """True if its next check would be a mere sample."""
+        return not (self._refusal or self._self_check.is_thorough or self._schedule.is_urgent)
+
+    @property
     def wake(self) -> float:
         """Before this `time.monotonic()`, `count_call` may take the place of `is_due`."""
         return math.inf if self.is_over else 0 if self._refusal else self._schedule.wake

@@ -82,12 +82,16 @@ class Limits:
         now = self._memory.usage()
         return self._most_bytes - now.in_use + max(now.mapped - self._mapped, 0)
 
+    @property
+    def seconds_left(self) -> float:
+        return self._end - time.monotonic()
+
     def need_bytes(self, count: float) -> None:
         if count > self.spare_bytes:
             raise NotImplementedError("a plain run would take too much memory")
 
     def need_seconds(self, count: float = 0) -> None:
-        if time.monotonic() + count > self._end:
+        if count > self.seconds_left:
             raise NotImplementedError("a plain run would take too long")
 
 

@@ -43,11 +43,15 @@ class Schedule:
         self._is_urged = False
 
     @property
+    def is_urgent(self) -> bool:
+        return bool(self.progress.trials or self._is_urged)
+
+    @property
     def is_resting(self) -> bool:
         progress = self.progress
         is_known = progress.calls >= _LAST_CALL and not progress.blank
         is_sampled = self.calls >= _LAST_CALL or self._checks >= _MOST_CHECKS or is_known
-        is_done = is_sampled and not (progress.trials or self._is_urged)
+        is_done = is_sampled and not self.is_urgent
         return self.calls > 0 and (BUDGET.is_paused or is_done)
 
     def is_due(self, input_count: int, is_constant: Callable[[int], bool]) -> bool:

@@ -1,6 +1,7 @@
 """The self-check on JAX, with no rule at all: on a real fault, and on planted ones."""
 
 import gc
+import gzip
 import json
 import os
 import runpy
@@ -420,3 +421,57 @@ def test_a_check_keeps_no_buffer_from_being_donated(by_default, size):
 def test_lapack_is_named_as_unchecked():
     result = safecast.verify(jax.jit(jnp.linalg.cholesky), np.eye(3, dtype=np.float32) * 4)
     assert "LAPACK: unchecked: the plain run calls the same routines" in str(result)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "guard.hook.RuleRewriter._cure",
+        "run.executors.Executors.usual",
+        "run.call_judge.CallJudge._by_bounds",
+    ],
+)
+def test_a_timeout_reaches_the_program_and_blames_nobody(
+    step, by_default, timeout_signal, monkeypatch
+):
+    safecast.install()
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(f"safecast.frameworks.jax.{step}", timeout_signal)
+        jax.jit(lambda x: x + 1)(NAN)
+    assert not safecast.status().self_check.findings
+
+
+@pytest.mark.skipif(not hasattr(jax, "no_tracing"), reason="this release lacks it")
+def test_no_tracing_refuses_only_a_trace_or_a_compile(by_default):
+    safecast.install()
+    double, x = jax.jit(lambda x: x * 2), jnp.arange(3)
+    committed = jax.device_put(x, jax.devices()[0])
+    double(x)
+    with jax.no_tracing():
+        assert all(double(x).tolist() == [0, 2, 4] for _ in range(50))
+        for other in (NAN, committed):
+            with pytest.raises(RuntimeError, match="no_tracing"):
+                double(other)
+
+
+def test_a_profile_holds_no_op_of_a_check_and_a_fault_is_still_healed(
+    by_default, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("safecast.frameworks.jax.run.call_judge._LEAST_NUMPY_SECONDS", -600)
+    x = np.float32([np.nan, *range(2**19)])
+
+    def sorts_in_profile(name):
+        ordered = jax.jit(lambda x: jnp.sort(x))
+        with jax.profiler.trace(str(tmp_path / name)):
+            for _ in range(5):
+                ordered(x).block_until_ready()
+        (path,) = (tmp_path / name).rglob("*.trace.json.gz")
+        events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+        return sum(event.get("name", "").startswith("sort") for event in events)
+
+    bare = sorts_in_profile("bare")
+    safecast.install(verify=True)
+    assert sorts_in_profile("checked") == bare > 0
+    assert safecast.status().self_check
+    with jax.profiler.trace(str(tmp_path)), pytest.warns(safecast.SafecastWarning):
+        assert not np.asarray(faulty()(x))[0]

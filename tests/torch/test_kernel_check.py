@@ -345,3 +345,10 @@ def test_a_product_that_leaves_its_range_on_the_way_is_left_as_it_is(product, fa
     unguarded = product(x, 0)
     safecast.install(verify=True)
     assert torch.equal(product(x, 0), unguarded)
+
+
+def test_a_timeout_within_a_check_reaches_the_program(timeout_signal, monkeypatch):
+    safecast.install()
+    monkeypatch.setattr("safecast.frameworks.torch.run.kernels.compare", timeout_signal)
+    with pytest.raises(TimeoutError):
+        normal(4, 4) @ normal(4, 4)

@@ -617,3 +617,18 @@ def test_a_check_keeps_no_tensor_alive(by_default):
 def test_rounding_to_decimals_may_differ_in_its_last_bit(dtype):
     x = torch.linspace(0, 9, 1001, dtype=dtype)
     assert safecast.verify(torch.compile(lambda x: x.round(decimals=2)), x)
+
+
+def test_a_timeout_reaches_the_program_and_blames_nobody(timeout_signal, monkeypatch):
+    safecast.install(verify=True)
+    with (
+        planting.lowered(aten.amax.default, timeout_signal),
+        pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="TimeoutError"),
+    ):
+        torch.compile(largest)(ramp())
+    monkeypatch.setattr(
+        "safecast.frameworks.torch.run.call_judge.CallJudge.compare", timeout_signal
+    )
+    with pytest.raises(TimeoutError):
+        torch.compile(sine)(ramp())
+    assert not tally().findings

@@ -3,6 +3,7 @@
 import collections
 import random
 import re
+import signal
 import threading
 import warnings
 
@@ -268,3 +269,17 @@ def test_a_change_that_dynamo_does_not_replay_happens_once(monkeypatch, kind):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert after(traced(step)) == after(step)
+
+
+def test_a_check_undoes_nothing_that_a_signal_handler_does(timeout_signal, monkeypatch):
+    def count(x):
+        state.calls += 1
+        return x * state.calls
+
+    state = State()
+    state.calls, state.must_stop = 0, False
+    signal.signal(signal.SIGUSR1, lambda *_: setattr(state, "must_stop", True))
+    monkeypatch.setattr("safecast.frameworks.torch.run.roundings.Roundings.note", timeout_signal)
+    traced(count)(ramp())
+    assert vars(state) == {"calls": 1, "must_stop": True}
+    assert "traced functions: 1 right" in summary()

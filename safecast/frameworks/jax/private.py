@@ -9,6 +9,7 @@ import importlib
 import inspect
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -20,11 +21,14 @@ from jaxlib.mlir import ir
 
 from safecast._errors import SafecastError
 from safecast._events import warn_unguarded
+from safecast._signals import handlers_errors_pass
 
 _MODULE = "jax._src.compiler"
 _FUNCTION = "compile_or_get_cached"
 _BRIDGE = "jax._src.xla_bridge"
 _PXLA = "jax._src.interpreters.pxla"
+_CACHE_MISS = "cache_miss"
+"""The function by which C++ dispatch calls Python."""
 
 # jaxlib's types move between releases, so they are named here and not imported.
 Executable: TypeAlias = Any
@@ -152,7 +156,8 @@ class CompileHook:
             return wrapped(*args, **kwargs)
         places = modules[0], options[0]
         request = CompileRequest(wrapped, {**given, **dict.fromkeys(places)}, places, devices[0])
-        return handler(request, *(given[place] for place in places))
+        with handlers_errors_pass():
+            return handler(request, *(given[place] for place in places))
 
 
 def _check_signature(function: Any) -> None:
@@ -201,6 +206,26 @@ def jit_key_setter() -> Callable[[int], None] | None:
             part: Any = module.Config(*name, 0, include_in_jit_key=True)  # type: ignore[union-attr]
             return part.set_global  # type: ignore[no-any-return]
     return None
+
+
+def is_profiling() -> bool:
+    state = getattr(sys.modules.get("jax._src.profiler"), "_profile_state", None)
+    return any(getattr(state, name, None) is not None for name in ("session", "profile_session"))
+
+
+class _NoTracing(wrapt.CallableObjectProxy):  # type: ignore[misc]
+    """`jax.no_tracing` takes each call that misses C++ dispatch for a trace, and the tap makes
+    calls miss it. JAX asks again where it really traces."""
+
+    @property
+    def value(self) -> bool:
+        return bool(self.__wrapped__.value) and sys._getframe(1).f_code.co_name != _CACHE_MISS
+
+    def refuse_compile(self) -> None:
+        """As JAX would have, of a call that needs no trace but a new executable."""
+        frames = traceback.walk_stack(sys._getframe()) if self.__wrapped__.value else ()
+        if any(frame.f_code.co_name == _CACHE_MISS for frame, _ in frames):
+            raise RuntimeError("re-tracing a function for `jit`, but 'no_tracing' is set")
 
 
 class Invocation:
@@ -299,8 +324,13 @@ def tap_calls(
         owner.__init__,
         pxla.MeshExecutableFastpathData,
     )
+    config: Any = importlib.import_module("jax._src.config")
+    no_tracing = getattr(config, "no_tracing", None)  # early releases lack it
+    lenient = None if no_tracing is None else _NoTracing(no_tracing)
 
     def initialise_and_keep(self: Any, *args: Any, **kwargs: Any) -> None:
+        if lenient is not None:
+            lenient.refuse_compile()
         initialise(self, *args, **kwargs)
         build, companion = self.build_unsafe_call, companion_of(self.xla_executable)
         self.build_unsafe_call = functools.partial(build)
@@ -316,8 +346,8 @@ def tap_calls(
         chosen = for_fast_path(executable)
         return None if chosen is None else fast_path(chosen, *args, **kwargs)
 
-    def patch(*functions: Any) -> None:
-        runner.__call__, owner.__init__, pxla.MeshExecutableFastpathData = functions
+    def patch(*parts: Any) -> None:
+        runner.__call__, owner.__init__, pxla.MeshExecutableFastpathData, config.no_tracing = parts
 
-    patch(show, initialise_and_keep, fast_path_if_allowed)
-    return functools.partial(patch, proceed, initialise, fast_path)
+    patch(show, initialise_and_keep, fast_path_if_allowed, lenient)
+    return functools.partial(patch, proceed, initialise, fast_path, no_tracing)

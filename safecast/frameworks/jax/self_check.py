@@ -16,6 +16,7 @@ import jax
 from jaxlib.mlir import ir
 
 from safecast._errors import Inconclusive, KnownFaultError, SafecastError, first_line
+from safecast._signals import handlers_errors_pass
 from safecast.adapter import Detach
 from safecast.frameworks.jax import private, tap
 from safecast.frameworks.jax.private import CompileOptions, Executable
@@ -127,13 +128,13 @@ class CheckedExecutable:
 
     def _call(self, call: private.Invocation) -> list[jax.Array]:
         check = self._check
-        if time.monotonic() < check.wake:
+        if time.monotonic() < check.wake or self._waits_for_profiler:
             check.count_call()
             return self._current.call(call)
         if is_in_callback():
             self._self_check.count_unchecked(call.name, "it was called within a callback")
             return self._current.call(call)
-        with self._lock:
+        with self._lock, handlers_errors_pass():
             if check.is_over:
                 return self._current.call(call)
             snapshot = self._snapshot_if_due(call)
@@ -156,6 +157,11 @@ class CheckedExecutable:
     @property
     def _is_in_window(self) -> bool:
         return self._epoch % 2 == 1 and not self._check.is_over
+
+    @property
+    def _waits_for_profiler(self) -> bool:
+        """A sample would show in the profile, if only as a stall."""
+        return bool(self._checks and self._check.can_wait and private.is_profiling())
 
     def _use(self, variant: str) -> None:
         self._current: Executor = self._executors.get(BY_NAME[variant])

@@ -17,6 +17,7 @@ import torch
 
 from safecast._errors import error_summary
 from safecast._events import fail_open
+from safecast._signals import handlers_errors_pass
 from safecast.adapter import Detach
 from safecast.frameworks.torch import private, private_frames
 from safecast.frameworks.torch.ir.fx_view import copy_of, devices_of
@@ -170,5 +171,5 @@ def _show(
                 request = CompileRequest(module, inputs, patches, build, places[0])
     if request is None:
         return build()
-    with hidden():
+    with hidden(), handlers_errors_pass():
         return compile(request)

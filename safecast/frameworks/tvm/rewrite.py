@@ -8,6 +8,7 @@ import tvm
 
 from safecast._errors import SafecastError
 from safecast._events import warn_unguarded
+from safecast._signals import handlers_errors_pass
 from safecast.frameworks.tvm import nodes
 from safecast.frameworks.tvm.nodes import Node
 from safecast.frameworks.tvm.ranges import Ranges
@@ -17,6 +18,7 @@ from safecast.table.graph import SingleOp
 from safecast.table.match import Matcher
 
 
+@handlers_errors_pass()
 def cure_module(module: Node, matcher: Matcher, fire: Callable[[Rule], bool]) -> Node:
     """The module itself if nothing is to be cured; else a copy."""
     cured = {}

@@ -14,6 +14,7 @@ from dataclasses import replace
 import jax
 
 from safecast._errors import Inconclusive
+from safecast.frameworks.jax import private
 from safecast.frameworks.jax.run import comparison
 from safecast.frameworks.jax.run.comparison import Arrays
 from safecast.frameworks.jax.run.executors import Executor, Executors, Snapshot
@@ -168,7 +169,19 @@ class CallJudge(contextlib.ExitStack):
             executors.setup_seconds += time.monotonic() - start
             if is_fatal:
                 raise Uncheckable("its plain variant kills a process")
-        return self._run(executors.reference, inputs)
+        reference = executors.reference
+        if private.is_profiling() and not executors.request.callbacks:
+            return self._run_unprofiled(reference, inputs)
+        return self._run(reference, inputs)
+
+    def _run_unprofiled(self, reference: Executor, inputs: Arrays) -> list[Array]:
+        """JAX's profiler counts the ops of the whole process."""
+        room = Limits(self._executors.is_thorough)
+        room.need_bytes(2 * sum(x.nbytes for x in inputs))
+        try:
+            return self._sandbox.outputs(reference.variant, inputs, room.seconds_left)
+        except (Inconclusive, OutOfTime):
+            raise NotImplementedError("a profiler runs, and no child can run it plainly") from None
 
     def _by_plain_run(self) -> Verdict | None:
         if self._is_suspect:

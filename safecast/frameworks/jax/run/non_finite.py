@@ -43,7 +43,7 @@ class Lookout:
         """In those that were not ready then."""
         found = False
         for position, reference in list(self._pending.items()):
-            with contextlib.suppress(Exception):  # it was donated, or its call failed
+            with contextlib.suppress(RuntimeError):  # it was donated, or its call failed
                 if (result := reference()) is not None and result.is_ready():
                     del self._pending[position]
                     if not _is_finite(result) and self._positions:

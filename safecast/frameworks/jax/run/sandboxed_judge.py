@@ -8,6 +8,7 @@ from safecast._errors import Inconclusive
 from safecast.frameworks.jax.facts import xla_flags
 from safecast.frameworks.jax.run import cross_check, piecewise, reader
 from safecast.frameworks.jax.run.comparison import Arrays
+from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
 from safecast.frameworks.jax.run.pieces import case_of_call
 from safecast.frameworks.jax.run.program import BlockCase
@@ -67,6 +68,9 @@ class SandboxedJudge(Session):
             return not self.assess(variant, inputs, outputs).verdict.is_wrong
         except Inconclusive:
             return True  # the judge had enough to convict the other outputs, and not these
+
+    def outputs(self, variant: Variant, inputs: Arrays, seconds: float) -> list[Array]:
+        return self._worker(variant).run(self._case(variant, inputs), seconds)
 
     def is_fatal(self, variant: Variant, inputs: Arrays | None) -> bool:
         """True if the child dies of it. Without inputs, it makes some up."""

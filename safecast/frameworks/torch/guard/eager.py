@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from safecast._events import fail_open, warn_unguarded
+from safecast._signals import handlers_errors_pass
 from safecast.adapter import Guard
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard.remedies.kernels import SCREENS, Arguments, Kernel
@@ -108,12 +109,14 @@ class GuardedKernel:
         fits = result.dtype == destination.dtype and result.shape == destination.shape
         return destination.copy_(result) if fits and cmath.isfinite(result.sum().item()) else None
 
+    @handlers_errors_pass()
     def _match(self, given: Arguments) -> list[Rule]:
         with fail_open(f"this call of {self._name}"):
             call = Call(self._name, given)
             return [rule for _, rule in self._stages.find("kernels", call, self._device)]
         return []
 
+    @handlers_errors_pass()
     def _cured(
         self, rules: list[Rule], given: Arguments, keys: Any, arguments: Any, options: Arguments
     ) -> Any:

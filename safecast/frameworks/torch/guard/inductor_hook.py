@@ -14,6 +14,7 @@ from typing import Any
 
 from safecast._errors import KnownFaultError, SafecastWarning
 from safecast._events import fail_open, warn_unguarded
+from safecast._signals import handlers_errors_pass
 from safecast.adapter import Guard
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.guard import loops, steps
@@ -35,6 +36,7 @@ def wrappers(guard: Guard, stages: Stages) -> Mapping[str, Function]:
     }
 
 
+@handlers_errors_pass()
 def _compile(guard: Guard, stages: Stages, original: Function, *given: Any, **options: Any) -> Any:
     compilation, outer = None, CURRENT.get()
     with fail_open(GRAPH):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from safecast._signals import handlers_errors_pass
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.devices import device_of
 from safecast.frameworks.torch.guard.compilation import CURRENT, Compilation
@@ -120,6 +121,7 @@ def _choose_saved(original: Function, graph: Any, nodes: Any, *rest: Any, **opti
     return saved
 
 
+@handlers_errors_pass()
 def compile_part(
     compilation: Compilation, inner: Function, module: GraphModule, *arguments: Any, **options: Any
 ) -> Any:

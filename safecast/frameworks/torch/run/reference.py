@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from safecast._signals import handlers_wait
 from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.ir.calls import flattened, may_draw, op_name
 from safecast.frameworks.torch.ir.fx_view import node_name
@@ -63,7 +64,10 @@ class UncompiledRun(private.DispatchMode):  # type: ignore[misc]
         snapshot, widen = self._snapshot, self._compute is in_float64
         self._limits.need_bytes(snapshot.copied_bytes)
         run = self._run if cotangents or snapshot.is_thorough else self._run_saving_nothing
-        return observe(run, snapshot, cotangents, only, widen=widen, within=self, thinned=thinned)
+        with handlers_wait():
+            return observe(
+                run, snapshot, cotangents, only, widen=widen, within=self, thinned=thinned
+            )
 
     def _run_saving_nothing(self, *inputs: Any) -> Any:
         if private.differentiates_within(self._module):

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from safecast._errors import error_summary
+from safecast._signals import handlers_wait
 from safecast.frameworks.torch import devices, private, private_frames, tap
 from safecast.frameworks.torch.ir.fx_view import devices_of, node_name
 from safecast.frameworks.torch.private_frames import GRAPH_PREFIX, Trace
@@ -99,7 +100,7 @@ class CheckedFrame:
                     frame = Frame.of(self._trace, sys._getframe(1), cells)
                     cure = Variants([UNCOMPILED], lambda _: True, self._heal)
                     devices.wait_for(self._places[0])
-                    with private.as_part_of_compile():
+                    with handlers_wait(), private.as_part_of_compile():
                         self._check.judge([lambda: self._judge(frame)], cure)
                 self._wake = float("inf") if self._is_healed else self._check.wake
             finally:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from safecast._errors import KnownFaultError, error_summary
+from safecast._signals import handlers_errors_pass
 from safecast.frameworks.torch import devices, private, tap
 from safecast.frameworks.torch.ir.calls import flattened
 from safecast.frameworks.torch.ir.fx_view import copy_of
@@ -161,7 +162,7 @@ class CheckedGraph:
         if devices.is_capturing(self._device):
             self._forward.refuse_if_wrong()
             return self._function(*arguments)
-        with self._lock, private.as_part_of_compile():
+        with self._lock, handlers_errors_pass(), private.as_part_of_compile():
             is_thorough = self._self_check.is_thorough
             snapshot = Snapshot(arguments, device=self._device, is_thorough=is_thorough)
             if not self._has_met_tangents and any(tangent_of(x) is not None for x in arguments):
@@ -266,12 +267,12 @@ class CheckedGraph:
 
     def _call_for_gradients(self, function: Function, snapshot: Snapshot) -> Any:
         kept = None
-        with self._backward.or_unchecked(), self._backward.charged(), private.unprofiled():
+        with self._preparing_review():
             backward, kept = BackwardPass(snapshot.arguments), snapshot.kept()
         returned = function(*snapshot.arguments)
         if kept is None:
             return returned
-        with self._backward.or_unchecked(), self._backward.charged(), private.unprofiled():
+        with self._preparing_review():
             if private.compiles_autograd():
                 raise NotImplementedError("compiled autograd runs it")
             live = snapshot.arguments if self._is_repeatable else None
@@ -279,6 +280,12 @@ class CheckedGraph:
             review = functools.partial(self._review, function, judge)
             backward.intercept(snapshot.arguments, returned, review)
         return returned
+
+    @contextlib.contextmanager
+    def _preparing_review(self) -> Iterator[None]:
+        check = self._backward
+        with handlers_errors_pass(), check.or_unchecked(), check.charged(), private.unprofiled():
+            yield
 
     def _review(
         self,
@@ -289,7 +296,7 @@ class CheckedGraph:
     ) -> Gradients | None:
         got: Gradients = {}
         error: Exception | None = None
-        with self._forward.crash_marker("call"):
+        with handlers_errors_pass(), self._forward.crash_marker("call"):
             try:
                 got = run()
             except Exception as raised:

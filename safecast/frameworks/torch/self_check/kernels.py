@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from safecast._signals import handlers_errors_pass
 from safecast.adapter import Detach
 from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.guard.dispatcher import DISPATCHER, as_tensor_beside, takes_numbers
@@ -362,7 +363,7 @@ class _WatchedOp:
     def _checking(self) -> Iterator[None]:
         _thread.is_checking = True
         try:
-            with private.unobserved():
+            with handlers_errors_pass(), private.unobserved():
                 yield
         finally:
             del _thread.is_checking
