@@ -33,6 +33,8 @@ from safecast.self_check.budget import BUDGET
 
 RULES_ALONE = Settings(verify=False)
 PROGRAMS_A_PROCESS, SECONDS = 500, 120
+REPEATS = 20
+"""Threads that add atomically keep one order most of the time."""
 
 
 def observed(run: Callable[[], list[bytes]], is_checked: bool) -> tuple[str, dict[str, Any]]:
@@ -87,7 +89,7 @@ def outcome_of(control: Any, checked: Any, lab: Any, case: Any) -> tuple[str, st
         is_true = lab.test(case).is_wrong
         return "a real fault" if is_true else "FALSE ALARM", str(wrong or checked_bits)
     if bits != checked_bits:
-        if bits != run_in(lab, case, False)[0]:
+        if any(bits != run_in(lab, case, False)[0] for _ in range(REPEATS)):
             return "does not repeat without the check", ""
         return "CHANGED", checked_bits
     verdicts = {each["verdict"] for each in found["not_right"]}

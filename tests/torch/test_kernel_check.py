@@ -326,6 +326,12 @@ ROUNDED = {
     "the gradient of a saturated attention": lambda: gradient(
         lambda x: F.scaled_dot_product_attention(x, x, x), 100 + normal(3, 4, 5, 5)
     ),
+    "the coordinates along a long axis": lambda: F.interpolate(
+        normal(1, 1, 2, 50000), (3, 70001), mode="bicubic"
+    ),
+    "those of a gradient": lambda: gradient(
+        lambda x: F.interpolate(x, (2, 333), mode="bilinear"), normal(1, 1, 2, 50000)
+    ),
     "a threshold": lambda: F.softplus(torch.full((999,), 0.1), threshold=0.1),
 }
 
@@ -336,6 +342,26 @@ def test_what_torch_must_round_convicts_no_kernel(name):
     safecast.install(verify=True)
     assert torch.equal(ROUNDED[name](), unguarded)
     assert safecast.status().self_check.to_json()["kernel_right"] > 0
+
+
+@pytest.mark.parametrize("precision", ["medium", "highest"])
+def test_a_product_may_be_as_coarse_as_the_program_allows(precision):
+    """As with AMX, or on Arm. Other CPUs do not take the offer."""
+
+    def through_bfloat16(result, x, y):
+        if result.dtype == torch.float32:
+            result.copy_(x.bfloat16().double() @ y.bfloat16().double())
+
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with (
+            planted(aten.mm.default, through_bfloat16, verify=True),
+            healing() if precision == "highest" else contextlib.nullcontext(),
+        ):
+            normal(60, 50) @ normal(50, 70)
+            assert len(safecast.status().self_check.findings) == (precision == "highest")
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.parametrize("product", [torch.prod, torch.cumprod])

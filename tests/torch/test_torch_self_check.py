@@ -619,6 +619,11 @@ def test_rounding_to_decimals_may_differ_in_its_last_bit(dtype):
     assert safecast.verify(torch.compile(lambda x: x.round(decimals=2)), x)
 
 
+def test_the_coordinates_of_a_long_interpolation_may_round():
+    sound = torch.randn(1, 2, 48000, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    assert safecast.verify(torch.compile(lambda x: F.interpolate(x, 44100, mode="linear")), sound)
+
+
 def test_a_timeout_reaches_the_program_and_blames_nobody(timeout_signal, monkeypatch):
     safecast.install(verify=True)
     with (

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,10 +12,6 @@ from safecast.host import target_device
 from safecast.table.vocabulary import DEVICES
 
 CPU = torch.device("cpu")
-_PRODUCTS = re.compile(r"mm$|mm_activation|conv|attention|^(addmv|mv|linear|matmul|einsum)$")
-_TF32_LOSS = 2**13
-"""It keeps 10 of float32's 23 bits."""
-_HALF_PARTIAL_SUMS, _HALF_SUMS = 2, 16
 
 
 def device_of(values: Iterable[Any]) -> torch.device:
@@ -82,18 +76,9 @@ def uses_tf32(library: str) -> bool:
     return bool(settings.fp32_precision == "tf32")
 
 
-def coarsening(op: str, operand: Any) -> float:
-    """How many times coarser than its dtype the user's settings let the op round."""
-    if operand.is_cpu or not _is_product(op):
-        return 1
-    if operand.dtype in (torch.float32, torch.complex64):
-        return _TF32_LOSS if uses_tf32("matmul") or ("conv" in op and uses_tf32("conv")) else 1
-    sums_in_half = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
-    if operand.dtype == torch.float16 and sums_in_half:
-        return _HALF_SUMS
-    return _HALF_PARTIAL_SUMS if operand.itemsize == 2 else 1
-
-
-@functools.cache
-def _is_product(op: str) -> bool:
-    return bool(_PRODUCTS.search(op))
+def onednn_precision(library: str) -> str:
+    """What float32 may be computed in on the CPU: "bf16", "tf32" or "none". As `uses_tf32`."""
+    if hasattr(torch.backends.mkldnn, library):
+        return str(getattr(torch.backends.mkldnn, library).fp32_precision).replace("ieee", "none")
+    setting = torch.get_float32_matmul_precision() if library == "matmul" else ""
+    return {"high": "tf32", "medium": "bf16"}.get(setting, "none")

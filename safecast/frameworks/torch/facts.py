@@ -19,7 +19,7 @@ _CODE_SWITCHES = ("ATEN_CPU_CAPABILITY", "CXX", "DNNL_MAX_CPU_ISA", "ONEDNN_MAX_
 
 def describe(host: Host, version: str) -> Facts:
     is_imported = version == getattr(sys.modules.get("torch.version"), "__version__", None)
-    variable = _variable_that_was_on() if is_imported else _variable_on_in(os.environ)
+    variable = variable_that_was_on() if is_imported else _variable_on_in(os.environ)
     switch = variable or _setting_that_is_on()
     features = host.features | {FAST_MATH} if switch else host.features
     if _is_capped_at_avx2():
@@ -41,7 +41,7 @@ def _variable_on_in(environment: Mapping[str, str]) -> str | None:
 
 
 @functools.cache
-def _variable_that_was_on() -> str | None:
+def variable_that_was_on() -> str | None:
     """oneDNN reads its variables while torch is imported, and never again. The program may have
     changed them since, so those that the process began with count too."""
     at_start: dict[str, str] = {}

@@ -17,7 +17,7 @@ import xxhash
 
 from safecast._errors import error_summary
 from safecast.adapter import Adapter
-from safecast.frameworks.torch import private, tap
+from safecast.frameworks.torch import devices, private, tap
 from safecast.frameworks.torch.facts import VARIABLES
 from safecast.frameworks.torch.ir.calls import flattened, may_draw, op_name
 from safecast.frameworks.torch.private import Function, Operator
@@ -356,21 +356,13 @@ def _state_of(generator: Any) -> str:
 
 
 def _settings() -> dict[str, Any]:
-    mkldnn = torch.backends.mkldnn
-    products, convolutions = (
-        getattr(getattr(mkldnn, x, None), "fp32_precision", "none") for x in ("matmul", "conv")
-    )
-    if products == "none" and not hasattr(mkldnn, "matmul"):
-        products = {"highest": "none", "high": "tf32", "medium": "bf16"}[
-            torch.get_float32_matmul_precision()
-        ]
     return {
         "default dtype": str(torch.get_default_dtype()),
         "flush denormal": sys.float_info.min * 0.5 == 0,
-        "float32 products": products.replace("ieee", "none"),
-        "float32 convolutions": convolutions.replace("ieee", "none"),
+        "float32 products": devices.onednn_precision("matmul"),
+        "float32 convolutions": devices.onednn_precision("conv"),
         "fast math": next(filter(None, map(os.getenv, VARIABLES)), "").lower() in ("bf16", "any"),
-        "oneDNN": mkldnn.enabled,
+        "oneDNN": torch.backends.mkldnn.enabled,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "threads": torch.get_num_threads(),
         "CPU capability": torch.backends.cpu.get_cpu_capability(),

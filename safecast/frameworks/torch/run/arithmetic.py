@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecast.frameworks.torch import devices, private
+from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import flattened, op_name
 from safecast.frameworks.torch.private import Operator
+from safecast.frameworks.torch.run.coarse_ops import coarsening
 from safecast.frameworks.torch.run.snapshot import address, wide
 from safecast.frameworks.torch.vocabulary import MOVING, VIEWS
 
@@ -120,12 +121,11 @@ class Jitter:
             return result
         is_mutable, is_ring = private.schema(op).is_mutable, name in _RING
         is_pointwise = torch.Tag.pointwise in op.tags or name.startswith("_foreach")
-        coarsening = devices.coarsening(name, floats[0]) if floats else 1
         if floats and not (is_pointwise or is_mutable or name.startswith("arg")):
             # Stands for the roundings within a sum, which count where its terms cancel.
             operand = min(floats, key=lambda x: (-x.dim(), x.numel()))
             unless = _is_short(operand) if is_ring else None
-            moved = self._move(operand.clone(), max(coarsening / 4, 1), unless)
+            moved = self._move(operand.clone(), max(coarsening(name, floats[0]) / 4, 1), unless)
             arguments = [moved if x is operand else x for x in arguments]
         result = op(*arguments, **options)
         given = set() if is_mutable else set(map(address, floats))
@@ -133,9 +133,8 @@ class Jitter:
             if _can_move(value) and address(value) not in given:
                 terms = floats[0].numel() / value.numel() if floats and not is_pointwise else 1
                 growth = max(math.sqrt(terms) / 8, 1) if value.itemsize > 2 else 1
-                self._move(
-                    value, max(growth, coarsening / 4), unless=_is_short(value) if is_ring else None
-                )
+                growth = max(growth, *(coarsening(name, x) / 4 for x in (value, *floats[:1])))
+                self._move(value, growth, unless=_is_short(value) if is_ring else None)
                 if floats and COMPOUND.search(name) and floats[0].shape == value.shape:
                     sizes = floats[0].abs().nan_to_num(0, 0, 0)
                     value.add_(self._steps(value).mul_(sizes).to(value.dtype))

@@ -87,6 +87,9 @@ def fingerprint(module: GraphModule, inputs: Sequence[Any], options: Mapping[str
         torch.is_grad_enabled(),
         devices.autocasts(),
         devices.uses_tf32("matmul"),
+        *map(devices.onednn_precision, ("matmul", "conv")),
+        torch.backends.mkldnn.enabled,
+        torch.are_deterministic_algorithms_enabled(),
         torch.get_num_threads(),
         # Else a rank would skip its check, on the word of one that is ahead and has other data.
         private.rank(),

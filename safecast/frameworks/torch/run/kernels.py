@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from safecast._errors import Inconclusive
-from safecast.frameworks.torch import devices, private
+from safecast.frameworks.torch import private
 from safecast.frameworks.torch.ir.calls import flattened, named_arguments, op_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run.arithmetic import is_inexact
+from safecast.frameworks.torch.run.coarse_ops import coarsening
 from safecast.frameworks.torch.run.snapshot import copies, wide
 from safecast.frameworks.torch.run.worker import RaisesUncompiled
 from safecast.frameworks.torch.run.written_out import FORMULAS
@@ -88,9 +89,7 @@ def widened(x: Any, generator: Any = None, ops: Sequence[str] = ()) -> Any:
 
 
 def _eps(x: Any, ops: Sequence[str]) -> float:
-    return float(
-        torch.finfo(x.dtype).eps * max((devices.coarsening(op, x) for op in ops), default=1)
-    )
+    return float(torch.finfo(x.dtype).eps * max((coarsening(op, x) for op in ops), default=1))
 
 
 def results_of(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
