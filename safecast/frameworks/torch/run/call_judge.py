@@ -29,7 +29,7 @@ from safecast.judge import RIGHT, Aspect, Mismatch, OutputKey, Verdict, undecide
 from safecast.self_check.check import SPOILED, ZERO_SIGN
 
 _STRENGTHS = (1, 1, 8, 8, 8)
-"""Of each pair of jittered runs. A healthy result seldom needs more than the first."""
+"""Of each pair of jittered runs. Any run may explain an element, so the strongest go first."""
 _HALF_ROUNDING = 2**-7
 """Inductor skips roundings to half types, which jitter alone does not always explain."""
 
@@ -231,7 +231,8 @@ _UNSTABLE = Verdict("undecided", "other roundings give it other shapes, or canno
 
 
 def jitters() -> list[Jitter]:
-    return [Jitter(n, sign * size) for n, size in enumerate(_STRENGTHS) for sign in (1, -1)]
+    pairs = sorted(enumerate(_STRENGTHS), key=lambda pair: -pair[1])
+    return [Jitter(seed, sign * size) for seed, size in pairs for sign in (1, -1)]
 
 
 def _wrong(key: OutputKey, aspect: Aspect, words: str) -> Verdict:

@@ -158,10 +158,13 @@ def _far(ours: Any, right: Any, inputs: list[Any], ops: Sequence[str]) -> Any:
         return ours != right
     floats = [x for x in (*inputs, ours) if is_inexact(x)]
     limits = min((torch.finfo(x.dtype) for x in floats), key=lambda each: -each.eps)
-    is_number, is_pointwise = right.to(ours.dtype).isfinite(), all(map(_is_pointwise, ops))
-    sizes = right.abs().masked_fill_(~is_number, 0)
     floor = limits.tiny if all(map(_LINEAR.search, ops)) else limits.eps
     share = _TOLERANCE.share(max(_eps(x, ops) for x in floats))
+    is_pointwise = all(map(_is_pointwise, ops))
+    if not is_pointwise and _is_plainly_near(ours, right, share):
+        return torch.tensor(False, device="cpu")
+    is_number = right.to(ours.dtype).isfinite()
+    sizes = right.abs().masked_fill_(~is_number, 0)
     allowed = share * (sizes if is_pointwise else sizes.max()) + 4 * floor
     far = ~((ours - right).abs() <= allowed) & is_number
     if not is_pointwise and far.any():  # a sum of squares may overflow on its way
@@ -169,6 +172,15 @@ def _far(ours: Any, right: Any, inputs: list[Any], ops: Sequence[str]) -> Any:
         if not all(size < torch.finfo(ours.dtype).max ** 0.4 for size in largest):
             far &= ours.isfinite()
     return far
+
+
+def _is_plainly_near(ours: Any, right: Any, share: float) -> bool:
+    """With one copy in the kernel's dtype, since fresh memory is most of what a check costs."""
+    if ours.dtype != torch.float32:
+        return False
+    least, most = (rounded := right.to(ours.dtype, copy=True)).aminmax()
+    error = rounded.sub_(ours).abs_().max()
+    return bool(error <= share / 2 * max(-least, most) < torch.inf)
 
 
 @functools.cache

@@ -125,13 +125,14 @@ def _by_rows(given: Arguments, rows: Any, values: Any) -> Any:
 def _normalised(x: Any, axes: list[int], given: Arguments) -> Any:
     centred = x - (mean := x.mean(axes, keepdim=True))
     spread = (centred.square().mean(axes, keepdim=True) + given["eps"]).sqrt()
-    return (centred - given.get("last_place", 0) * mean) / spread
+    return centred.sub_(given.get("last_place", 0) * mean).div_(spread)
 
 
 def _affine(x: Any, given: Arguments, shape: Any) -> Any:
+    """In place."""
     weight, bias = given["weight"], given["bias"]
-    x = x if weight is None else x * weight.view(shape)
-    return x if bias is None else x + bias.view(shape)
+    x = x if weight is None else x.mul_(weight.view(shape))
+    return x if bias is None else x.add_(bias.view(shape))
 
 
 def layer_norm(given: Arguments) -> Results:
