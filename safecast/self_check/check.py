@@ -268,8 +268,12 @@ class ProgramCheck:
             with limits.apart_from_peak():
                 yield
         finally:
-            if self._schedule.is_charged:
-                BUDGET.spend(time.monotonic() - start)
+            self.charge(time.monotonic() - start)
+
+    def charge(self, seconds: float) -> None:
+        """To the budget, unless the latest check is free."""
+        if self._schedule.is_charged:
+            BUDGET.spend(seconds)
 
     def judge(
         self,

@@ -475,3 +475,22 @@ def test_a_profile_holds_no_op_of_a_check_and_a_fault_is_still_healed(
     assert safecast.status().self_check
     with jax.profiler.trace(str(tmp_path)), pytest.warns(safecast.SafecastWarning):
         assert not np.asarray(faulty()(x))[0]
+
+
+def test_a_loop_that_grows_long_gets_an_optimised_reference(by_default, monkeypatch):
+    from safecast.frameworks.jax.run.executors import Executors
+
+    def noting(executors, variant, compile=Executors.for_comparing):
+        optimised.append(variant.is_optimised)
+        return compile(executors, variant)
+
+    optimised = []
+    monkeypatch.setattr(Executors, "for_comparing", noting)
+    monkeypatch.setattr(Executors, "can_interpret", False)
+    monkeypatch.setattr("safecast.frameworks.jax.run.executors._UNOPTIMISED", 0)
+    safecast.install(check_budget=0.9)
+    halved = jax.jit(lambda x: jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, x))
+    assert halved(np.float32(0)) == 0
+    monkeypatch.setattr("safecast.frameworks.jax.run.executors._UNOPTIMISED", 1e9)
+    assert halved(np.float32(2**90)) == 1
+    assert optimised[0] < optimised[-1] and safecast.status().self_check

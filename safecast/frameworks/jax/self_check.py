@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -36,6 +37,10 @@ from safecast.self_check.check import Judge, SelfCheck, Uncheckable, Variants
 
 _PLAIN_MULTIPLE = 2
 """What a plain run takes, in calls."""
+_SPINNING_SECONDS = 0.05
+"""At most, the program loses so much after a check, while the threads of NumPy's BLAS spin."""
+_LONG_SECONDS, _COLD_SECONDS = 1e-3, 200e-6
+"""So long a call empties the CPU's caches, and the next one's way through Python costs more."""
 _SLOW_CALLS, _MOST_RENEWALS = 8, 3
 """So many calls through Python in one even epoch show that C++ is not going to ask again."""
 
@@ -110,9 +115,14 @@ class CheckedExecutable:
         check = self._check
         if self._epoch != FAST_PATH.epoch:
             self._epoch, self._slow_calls = FAST_PATH.epoch, 0
-        if self._is_in_window and self._is_on_fast_path:
+        is_watched = check.is_watched and not check.is_over
+        if is_brought_back := self._is_in_window and self._is_on_fast_path:
             FAST_PATH.pay_for(call)
-        if not check.is_watched or check.is_over:
+        if (
+            is_watched or is_brought_back
+        ) and _LONG_SECONDS < self._lookout.call_seconds < math.inf:
+            BUDGET.spend(_COLD_SECONDS)
+        if not is_watched:
             return self._call(call)
         if self._lookout.sees_in_last():
             check.urge()
@@ -243,6 +253,7 @@ class CheckedExecutable:
             has_failed = not _wait(results)
         seconds = time.monotonic() - start
         self._lookout.call_seconds = min(seconds, self._lookout.call_seconds)
+        executors.note_call(seconds)
         if has_failed:  # the program meets the error when it uses a result
             check.report(Verdict("unchecked", "the call failed"))
             return results
@@ -252,7 +263,7 @@ class CheckedExecutable:
             check.report(Verdict("unchecked", f"a check would take about {needed:.0f} s"))
             check.expect_seconds(needed)
             return results
-        before = self._current
+        before, start = self._current, time.monotonic()
         with (
             jax.transfer_guard("allow"),
             jax.debug_nans(False),
@@ -266,6 +277,7 @@ class CheckedExecutable:
             check.judge(
                 judges, cures, is_fatal=judge.is_fatal, repeats=judge.repeats, outputs=len(results)
             )
+        check.charge(min(time.monotonic() - start, _SPINNING_SECONDS))
         if self._current is before:
             return results
         if (healed := judge.results[self._current.variant.name]) is None:

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 _SPARE_BYTES = 2**26
 _FEW_OPS, _FEW_ELEMENTS = 150, 2**18
+_UNOPTIMISED = 30
+"""How many times as long a loop may take without LLVM's optimiser."""
 
 
 def on_host(array: Any) -> Any:
@@ -127,7 +129,7 @@ class Executors:
         """Spent on compiling references, and not yet accounted for."""
         self.compile_seconds = 0.0
         """Of the usual compile."""
-        self.is_numpy_slow = False
+        self.is_numpy_slow, self._is_brief = False, True
 
     @property
     def is_thorough(self) -> bool:
@@ -216,7 +218,15 @@ class Executors:
 
     @functools.cached_property
     def references(self) -> list[Variant]:
-        return variants.references(self.request, self.lowered, self.is_thorough)
+        return variants.references(self.request, self.lowered, self.is_thorough, self._is_brief)
+
+    def note_call(self, seconds: float) -> None:
+        """A loop may be short while a program warms up, and too long for its reference later."""
+        is_long = "while" in self.lowered.names and seconds * _UNOPTIMISED > self.compile_seconds
+        if is_long and self._is_brief:
+            self._is_brief = False
+            for name in ("references", "reference", "lenient"):
+                vars(self).pop(name, None)
 
     def need_room_for_check(self) -> None:
         """Donated inputs are saved, and then given to the reference, whose results replace them.

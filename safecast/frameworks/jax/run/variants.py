@@ -105,15 +105,16 @@ def cures(request: private.CompileRequest, lowered: Lowered) -> list[Variant]:
 
 
 def references(
-    request: private.CompileRequest, lowered: Lowered, is_thorough: bool = True
+    request: private.CompileRequest, lowered: Lowered, is_thorough: bool, is_brief: bool
 ) -> list[Variant]:
-    """Those to check a program against, the most independent first."""
+    """Those to check a program against, the most independent first. A brief program's calls
+    take far less time than its compile."""
     if lowered.device != "cpu":  # unfused or unoptimised, a GPU's run would take far too long
         return [BY_NAME["plain"], BY_NAME["no libraries"]]
     plain = [v for v in cures(request, lowered) if set(PLAIN_PASSES) <= set(v.passes_off)][::-1]
     steps = module_edits.loop_steps(lowered.module) if "while" in lowered.names else 0
     if (steps is None and not is_thorough) or (steps or 0) > _MOST_LOOP_STEPS:
-        return [_WITH_QUICK_LOOPS, BY_NAME["no libraries"]]
+        return [replace(_WITH_QUICK_LOOPS, is_optimised=not is_brief), BY_NAME["no libraries"]]
     if not is_thorough and lowered.sizes[0] > _MOST_UNFUSED_BYTES:
         plain = [variant for variant in plain if "fusion" not in variant.passes_off]
     return [replace(v, is_optimised=False) for v in (*plain, BY_NAME["no libraries"])]

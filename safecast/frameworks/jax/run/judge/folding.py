@@ -177,14 +177,20 @@ def _scatter(op: Op, call: Call, args: list[Bounded]) -> list[Bounded]:
     return [r.unknown_where(np.any(doubt)) for r in _each(results, lambda a: a.reshape(shape))]
 
 
-def _select_and_scatter(op: Op, call: Call, args: list[Bounded]) -> list[Bounded]:
-    (x, source, start), (select, scatter) = args, op.regions
-    shape = x.value.shape
-    places = _windows(op, np.arange(x.value.size).reshape(shape), -1).reshape(source.value.size, -1)
-    flat, best = Bounded(x.value.ravel()), places[:, 0]
+def selected(op: Op, call: Call, x: Array) -> Array:
+    """The flat place that a `select_and_scatter` chooses in each window, or -1 for padding."""
+    places = _windows(op, np.arange(x.size).reshape(x.shape), -1)
+    places = places.reshape(op.operands[1].type.size, -1)
+    flat, best = x.ravel(), places[:, 0]
     for rival in places.T[1:]:
-        (stays,) = call(select, [Bounded(flat.value[best]), Bounded(flat.value[rival])])
+        (stays,) = call(op.regions[0], [Bounded(flat[best]), Bounded(flat[rival])])
         best = np.where((rival < 0) | (stays.value & (best >= 0)), best, rival)
+    return best
+
+
+def _select_and_scatter(op: Op, call: Call, args: list[Bounded]) -> list[Bounded]:
+    (x, source, start), scatter = args, op.regions[1]
+    shape, best = x.value.shape, selected(op, call, x.value)
     blank = start.moved(lambda a: np.full(x.value.size, a))
     (result,) = _combine_at(
         call, scatter, [blank], best[best >= 0], [source.moved(lambda a: a.ravel()[best >= 0])]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,7 +18,7 @@ from safecast.frameworks.jax.run.judge import (
 )
 from safecast.frameworks.jax.run.judge.bounded import Bounded
 from safecast.frameworks.jax.run.judge.evaluator import Evaluator, RunAlone, Scope
-from safecast.frameworks.jax.run.judge.folding import reducer_of
+from safecast.frameworks.jax.run.judge.folding import reducer_of, selected
 from safecast.frameworks.jax.run.literals import Array, numpy_dtype
 from safecast.frameworks.jax.run.program import BlockCase, Op
 from safecast.frameworks.jax.vocabulary import CONTROL_FLOW
@@ -73,8 +75,17 @@ class PlainEvaluator(Evaluator):
         is_plain = all(x.value.dtype.name in (*_FLOATS, "bool") for x in args)
         if is_plain and is_quick(op) and op.name not in CONTROL_FLOW and _has_floats(op):
             return [Bounded(np.asarray(_quickly(op, *(_single(x.value) for x in args))))]
+        if is_plain and op.name == "select_and_scatter" and reducer_of(op.regions[1]) == "add":
+            with contextlib.suppress(NotImplementedError):  # its windows are too many
+                return [Bounded(self._pooling_gradient(op, args, scope))]
         pairs = zip(super()._op(op, args, scope), op.results, strict=True)
         return [Bounded(_single(x.value) if v.type.dtype in _FLOATS else x.value) for x, v in pairs]
+
+    def _pooling_gradient(self, op: Op, args: list[Bounded], scope: Scope) -> Array:
+        x, source, start = (_single(arg.value) for arg in args)
+        places = selected(op, functools.partial(self._scalar_body, scope), x)
+        sums = np.bincount(places + 1, source.ravel(), x.size + 1)[1:]
+        return _single(sums).reshape(x.shape) + start
 
 
 def _has_floats(op: Op) -> bool:
