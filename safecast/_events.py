@@ -7,12 +7,12 @@ import json
 import logging
 import os
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from safecast import _clock
 from safecast._errors import SafecastWarning, error_summary
 
 FORMAT = 1
@@ -97,7 +97,7 @@ def emit(kind: EventKind, line: Line = lambda: None, is_quiet: bool = False, **f
     rank = place = None
     with contextlib.suppress(Exception):
         rank, place = listeners.rank(), line()
-    event = Event(kind, time.time(), platform.node(), os.getpid(), rank, line=place, **fields)
+    event = Event(kind, _clock.date(), platform.node(), os.getpid(), rank, line=place, **fields)
     with _unless_broken("the logger", listeners):
         logger.log(level, "%s", event, extra={f"safecast_{k}": v for k, v in vars(event).items()})
     if listeners.path:

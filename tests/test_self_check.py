@@ -15,7 +15,7 @@ from safecast.self_check.schedule import Progress, Schedule
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    monkeypatch.setattr("safecast._clock.now", lambda: now[0])
     monkeypatch.setattr(BUDGET, "share", 0.02)
     monkeypatch.setattr(BUDGET, "is_paused", False)
     BUDGET._start_anew()

@@ -9,11 +9,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from safecast import _clock
 from safecast._errors import Inconclusive
 from safecast.sandbox import Hung, Sandbox, tail
 
@@ -25,7 +25,7 @@ for group in map(int, sys.stdin.readlines()[-1:]):
     with contextlib.suppress(OSError):
         if group:
             os.killpg(group, 9)
-            time.sleep(0.2)
+            _clock.sleep(0.2)
 shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
 _OUTPUT_KEPT = 2**20  # a C++ compiler says much after the line that names its error
@@ -58,11 +58,11 @@ class Session(contextlib.ExitStack):
         )
 
     def allow(self, seconds: float) -> None:
-        self._end = time.monotonic() + seconds
+        self._end = _clock.now() + seconds
 
     def time_left(self) -> float:
         """Raises OutOfTime if there is none."""
-        if (seconds := self._end - time.monotonic()) <= 0:
+        if (seconds := self._end - _clock.now()) <= 0:
             raise OutOfTime
         return seconds
 

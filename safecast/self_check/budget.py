@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-import time
+
+from safecast import _clock
 
 _LEAST_ADVANCE, _MOST_ADVANCE, _ADVANCE_SHARE = 0.3, 1.0, 0.02
 _ADVANCE_OF_A_PROGRAM = 0.005
@@ -32,7 +33,7 @@ class Budget:
     @property
     def credit(self) -> float:
         """In seconds. A check may overdraw it, and the next then waits longer."""
-        return self.share * (time.monotonic() - self._start) - self._spent
+        return self.share * (_clock.now() - self._start) - self._spent
 
     @property
     def has_room(self) -> bool:
@@ -40,7 +41,7 @@ class Budget:
 
     def affords(self, seconds: float) -> bool:
         """With an advance, since a process that has just begun has earned nothing."""
-        advance = _LEAST_ADVANCE + _ADVANCE_SHARE * (time.monotonic() - self._start)
+        advance = _LEAST_ADVANCE + _ADVANCE_SHARE * (_clock.now() - self._start)
         advance = min(max(advance - _ADVANCE_OF_A_PROGRAM * self.programs, 0), _MOST_ADVANCE)
         return self.share > 0 and seconds <= self.credit + advance
 
@@ -52,7 +53,7 @@ class Budget:
         """Programs queue, or the first one of each step would take all. The first waits until its
         `seconds` are earned. One that has stopped asking loses its place."""
         with self._lock:
-            now = self._queue[id(program)] = time.monotonic()
+            now = self._queue[id(program)] = _clock.now()
             while now - self._queue[first := next(iter(self._queue))] > _PATIENCE_SECONDS:
                 del self._queue[first]
             if is_turn := first == id(program) and self.has_room and self.credit > seconds:
@@ -66,7 +67,7 @@ class Budget:
         return self._for_looks > 0 or self.seconds_for_looks() > _LOOKING_SECONDS / 100
 
     def seconds_for_looks(self) -> float:
-        now = time.monotonic()
+        now = _clock.now()
         earned = min(self.looking_share * (now - self._filled), _LOOKING_SECONDS - self._for_looks)
         self._for_looks, self._filled = self._for_looks + earned, now
         self.spend(earned)
@@ -77,7 +78,7 @@ class Budget:
         return 0 if self.is_paused else _LOOKING_SHARE * self.share
 
     def _start_anew(self) -> None:
-        self._start, self._spent, self._lock = time.monotonic(), 0.0, threading.RLock()
+        self._start, self._spent, self._lock = _clock.now(), 0.0, threading.RLock()
         self._for_looks, self._filled = _LOOKING_SECONDS, self._start
         self.programs = 0
         self._queue: dict[int, float] = {}

@@ -8,11 +8,11 @@ import functools
 import json
 import math
 import os
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from safecast import _clock
 from safecast.self_check.schedule import Progress
 from safecast.table.measurements import cache_folder, digest, store
 
@@ -78,7 +78,7 @@ class VerdictCache:
 
     def seconds_since_crash(self, step: str) -> float:
         try:
-            return time.time() - self._mark(step).stat().st_mtime
+            return _clock.date() - self._mark(step).stat().st_mtime
         except OSError:
             return math.inf
 

@@ -7,13 +7,13 @@ import math
 import shlex
 import sys
 import threading
-import time
 import timeit
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
+from safecast import _clock
 from safecast._errors import (
     Inconclusive,
     KnownFaultError,
@@ -168,7 +168,7 @@ class ProgramCheck:
         self._refusal, self._is_repeatable = "", True
         self._is_stopped = self._is_on_fast_path = False
         self._unchecked_calls, self._last_check = 0, 0.0
-        self._born, self._looking_seconds, self._setup_seconds = time.monotonic(), 0.0, 0.0
+        self._born, self._looking_seconds, self._setup_seconds = _clock.now(), 0.0, 0.0
         self.is_watched = BUDGET.looking_share > 0 and not self_check.is_on_demand
         """Calls that are not checked are worth a look for NaN and inf, for `look` to pay."""
 
@@ -199,14 +199,14 @@ class ProgramCheck:
 
     @property
     def wake(self) -> float:
-        """Before this `time.monotonic()`, `count_call` may take the place of `is_due`."""
+        """Before this `_clock.now()`, `count_call` may take the place of `is_due`."""
         return math.inf if self.is_over else 0 if self._refusal else self._schedule.wake
 
     def pay_for_look(self, seconds: float) -> None:
         """When the budget runs dry, only those stay watched whose calls are long or rare."""
         self._looking_seconds += seconds
         if not BUDGET.pay_for_look(seconds):
-            own_share = self._looking_seconds / (time.monotonic() - self._born)
+            own_share = self._looking_seconds / (_clock.now() - self._born)
             self.is_watched = own_share < BUDGET.looking_share / 2
         self.is_watched &= not (self._is_stopped or BUDGET.is_paused)
 
@@ -263,12 +263,12 @@ class ProgramCheck:
     @contextlib.contextmanager
     def charged(self) -> Iterator[None]:
         """Around work for a check that is due. `judge` accounts for its own."""
-        start = time.monotonic()
+        start = _clock.now()
         try:
             with limits.apart_from_peak():
                 yield
         finally:
-            self.charge(time.monotonic() - start)
+            self.charge(_clock.now() - start)
 
     def charge(self, seconds: float) -> None:
         """To the budget, unless the latest check is free."""
@@ -290,7 +290,7 @@ class ProgramCheck:
         `is_fatal` tries the check in a child, which tells its own crash from a kill.
         `repeats` runs the accused again, and is false if it then gives other results.
         """
-        verdict, start, schedule = None, time.monotonic(), self._schedule
+        verdict, start, schedule = None, _clock.now(), self._schedule
         with self.or_unchecked():
             if self._cache and (crashes := self.crashes_in("check")):
                 is_recent = self._cache.seconds_since_crash("check") < _SECONDS_AFTER_CRASHES
@@ -301,7 +301,7 @@ class ProgramCheck:
         with self.crash_marker("check"), self.charged():
             with self.or_unchecked():
                 verdict = next(filter(None, (judge() for judge in judges)), _NO_JUDGE_CAN_TELL)
-            seconds, setup, self._setup_seconds = time.monotonic() - start, self._setup_seconds, 0
+            seconds, setup, self._setup_seconds = _clock.now() - start, self._setup_seconds, 0
             schedule.seconds = max(seconds - setup, 0)
             if verdict is None:
                 return None
@@ -395,7 +395,7 @@ class ProgramCheck:
             return ""
         self._totals["checked_calls"] += 1
         self._unchecked_calls = 0
-        self._last_check = time.time()
+        self._last_check = _clock.date()
         if self.program.layer == "compiler":
             self._self_check.results._last_check = self._last_check
         if skipped < 1 and not self._is_on_fast_path:

@@ -8,9 +8,10 @@ import mmap
 import resource
 import sys
 import threading
-import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
+
+from safecast import _clock
 
 SECONDS, _THOROUGH_SECONDS = 4.0, 600.0
 _SPARE_BYTES, _HOST_SHARE, _DEVICE_SHARE = 200 * 2**20, 0.2, 0.08
@@ -68,7 +69,7 @@ class Limits:
     """Counts from when it is made. Its methods raise NotImplementedError past a limit."""
 
     def __init__(self, is_thorough: bool, memory: Memory = HOST) -> None:
-        self._end = time.monotonic() + (_THOROUGH_SECONDS if is_thorough else SECONDS)
+        self._end = _clock.now() + (_THOROUGH_SECONDS if is_thorough else SECONDS)
         self._memory, now = memory, memory.usage()
         spare = max(_SPARE_BYTES, memory.spare_share * (peak := memory.own_peak or now.peak))
         self._mapped = memory.mapped_before if _checking.locked() else now.mapped
@@ -84,7 +85,7 @@ class Limits:
 
     @property
     def seconds_left(self) -> float:
-        return self._end - time.monotonic()
+        return self._end - _clock.now()
 
     def need_bytes(self, count: float) -> None:
         if count > self.spare_bytes:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from safecast import _clock
 from safecast.self_check.budget import BUDGET, RESERVE_SECONDS
 
 SAMPLED_CALLS = frozenset({1, 2, 4, 8, 16, 32})
@@ -35,7 +35,7 @@ class Schedule:
         self.calls = self._checks = 0
         """Only those calls count that `is_due` was asked of."""
         self.wake = 0.0
-        """Until this `time.monotonic()`, no call is due."""
+        """Until this `_clock.now()`, no call is due."""
         self.is_charged = False
         """The latest check is the budget's to pay."""
         self.seconds = progress.seconds
@@ -55,7 +55,7 @@ class Schedule:
         return self.calls > 0 and (BUDGET.is_paused or is_done)
 
     def is_due(self, input_count: int, is_constant: Callable[[int], bool]) -> bool:
-        now, self.is_charged = time.monotonic(), self.is_resting
+        now, self.is_charged = _clock.now(), self.is_resting
         self.calls += 1
         BUDGET.programs += self.calls == 1
         if BUDGET.is_paused:

@@ -8,6 +8,7 @@ import runpy
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -494,3 +495,10 @@ def test_a_loop_that_grows_long_gets_an_optimised_reference(by_default, monkeypa
     monkeypatch.setattr("safecast.frameworks.jax.run.executors._UNOPTIMISED", 1e9)
     assert halved(np.float32(2**90)) == 1
     assert optimised[0] < optimised[-1] and safecast.status().self_check
+
+
+def test_a_scripted_clock_is_left_to_the_program(by_default):
+    safecast.install()
+    with mock.patch("time.perf_counter", side_effect=[0, 5]):
+        start, _ = time.perf_counter(), jax.jit(lambda x: x + 1)(NAN)
+        assert time.perf_counter() - start == 5

@@ -9,13 +9,13 @@ import contextlib
 import functools
 import math
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 from jaxlib.mlir import ir
 
+from safecast import _clock
 from safecast._errors import Inconclusive, KnownFaultError, SafecastError, first_line
 from safecast._signals import handlers_errors_pass
 from safecast.adapter import Detach
@@ -127,9 +127,9 @@ class CheckedExecutable:
         if self._lookout.sees_in_last():
             check.urge()
         checks, results = self._checks, self._call(call)
-        start = time.perf_counter()
+        start = _clock.now()
         is_alarming = self._lookout.sees_in(results) and checks == self._checks
-        check.pay_for_look(time.perf_counter() - start + seconds_in_python(call))
+        check.pay_for_look(_clock.now() - start + seconds_in_python(call))
         if is_alarming and not check.is_over:
             check.urge()
             if not (any(self._executors.lowered.donated) or self._executors.request.callbacks):
@@ -138,7 +138,7 @@ class CheckedExecutable:
 
     def _call(self, call: private.Invocation) -> list[jax.Array]:
         check = self._check
-        if time.monotonic() < check.wake or self._waits_for_profiler:
+        if _clock.now() < check.wake or self._waits_for_profiler:
             check.count_call()
             return self._current.call(call)
         if is_in_callback():
@@ -247,11 +247,11 @@ class CheckedExecutable:
         if self._may_kill and self._current.variant is USUAL:
             self._may_kill = False
             self._heal_if_fatal(snapshot.inputs)
-        self._checks, start = self._checks + 1, time.monotonic()
+        self._checks, start = self._checks + 1, _clock.now()
         with check.crash_marker("call"), executors.callbacks.recording():
             results = self._current.call(snapshot.call)
             has_failed = not _wait(results)
-        seconds = time.monotonic() - start
+        seconds = _clock.now() - start
         self._lookout.call_seconds = min(seconds, self._lookout.call_seconds)
         executors.note_call(seconds)
         if has_failed:  # the program meets the error when it uses a result
@@ -263,7 +263,7 @@ class CheckedExecutable:
             check.report(Verdict("unchecked", f"a check would take about {needed:.0f} s"))
             check.expect_seconds(needed)
             return results
-        before, start = self._current, time.monotonic()
+        before, start = self._current, _clock.now()
         with (
             jax.transfer_guard("allow"),
             jax.debug_nans(False),
@@ -277,7 +277,7 @@ class CheckedExecutable:
             check.judge(
                 judges, cures, is_fatal=judge.is_fatal, repeats=judge.repeats, outputs=len(results)
             )
-        check.charge(min(time.monotonic() - start, _SPINNING_SECONDS))
+        check.charge(min(_clock.now() - start, _SPINNING_SECONDS))
         if self._current is before:
             return results
         if (healed := judge.results[self._current.variant.name]) is None:

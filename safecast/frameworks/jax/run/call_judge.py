@@ -7,12 +7,12 @@ import functools
 import itertools
 import math
 import operator
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 import jax
 
+from safecast import _clock
 from safecast._errors import Inconclusive
 from safecast.frameworks.jax import private
 from safecast.frameworks.jax.run import comparison
@@ -165,8 +165,8 @@ class CallJudge(contextlib.ExitStack):
         if "reference" not in vars(executors):
             is_risky = self._is_odd or self._is_suspect or self._lowered.is_degenerate
             is_risky |= self._lowered.device != "cpu"
-            start, is_fatal = time.monotonic(), is_risky and self.is_fatal()
-            executors.setup_seconds += time.monotonic() - start
+            start, is_fatal = _clock.now(), is_risky and self.is_fatal()
+            executors.setup_seconds += _clock.now() - start
             if is_fatal:
                 raise Uncheckable("its plain variant kills a process")
         reference = executors.reference
@@ -247,7 +247,7 @@ class CallJudge(contextlib.ExitStack):
             return self._undecided("a plain run keeps differing in {}")
         if self._may_be_chaotic and self._compiled.is_chaotic(self._outputs):
             return self._undecided("rounding moves {} too far")
-        start, is_shared = time.monotonic(), self._agree(self._outputs, self._plain)
+        start, is_shared = _clock.now(), self._agree(self._outputs, self._plain)
         try:
             verdict = self._fault.verdict
             if not verdict.is_wrong:
@@ -261,7 +261,7 @@ class CallJudge(contextlib.ExitStack):
             verdict, reason = self._undecided("a plain run differs in {}"), str(doubt)
             return replace(verdict, detail=f"{verdict.detail} ({reason or 'out of time'})")
         finally:
-            self._executors.sandbox_seconds += time.monotonic() - start
+            self._executors.sandbox_seconds += _clock.now() - start
         self._executors.sandbox_seconds = 0
         place = "in a step of it, " if self._fault.seen_in == "piece" else ""
         return replace(verdict, detail=place + verdict.detail)

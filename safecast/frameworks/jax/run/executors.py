@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib
 import threading
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ import jax
 import numpy as np
 from jaxlib.mlir import ir
 
+from safecast import _clock
 from safecast._errors import error_summary
 from safecast.frameworks.jax import private
 from safecast.frameworks.jax.private import Executable
@@ -149,10 +149,10 @@ class Executors:
         return "it draws from XLA's own random state" if "rng" in self.lowered.names else ""
 
     def usual(self, module: ir.Module) -> Executor:
-        start = time.monotonic()
+        start = _clock.now()
         with self._reading_meanwhile():
             self._built[USUAL] = Executor(USUAL, self.request(module, self.lowered.options))
-        self.compile_seconds = time.monotonic() - start
+        self.compile_seconds = _clock.now() - start
         return self._built[USUAL]
 
     @contextlib.contextmanager
@@ -201,10 +201,10 @@ class Executors:
     @functools.cached_property
     def numpy_runner(self) -> NumpyRunner:
         start, runner = (
-            time.monotonic(),
+            _clock.now(),
             _numpy_runner(self.lowered, bytecode_of(self.lowered.module)),
         )
-        self.setup_seconds += time.monotonic() - start
+        self.setup_seconds += _clock.now() - start
         return runner
 
     @property
@@ -275,9 +275,9 @@ class Executors:
         return self.for_comparing(self.reference.variant, module_edits.select_by_masks)
 
     def for_comparing(self, variant: Variant, *edits: module_edits.Edit) -> Executor:
-        start = time.monotonic()
+        start = _clock.now()
         try:
             edits = (module_edits.bound_loops, *edits) if "while" in self.lowered.names else edits
             return Executor(variant, variant.compile(self.request, self.lowered, *edits))
         finally:
-            self.setup_seconds += time.monotonic() - start
+            self.setup_seconds += _clock.now() - start

@@ -9,8 +9,8 @@ epoch after it, in which they all come through Python. A new pair makes C++ ask 
 from __future__ import annotations
 
 import threading
-import time
 
+from safecast import _clock
 from safecast.frameworks.jax import private
 from safecast.self_check.budget import BUDGET
 from safecast.self_check.schedule import REST_SECONDS
@@ -48,8 +48,8 @@ class FastPath:
     def renew(self, is_urgent: bool) -> bool:
         """It costs each function one slow call, so what is not urgent may have to wait."""
         with self._lock:
-            if is_allowed := is_urgent or time.monotonic() > self._renewed + _RENEWAL_SECONDS:
-                self._renewed = time.monotonic()
+            if is_allowed := is_urgent or _clock.now() > self._renewed + _RENEWAL_SECONDS:
+                self._renewed = _clock.now()
                 self._set((self.epoch | 1) + 1)
             return is_allowed
 

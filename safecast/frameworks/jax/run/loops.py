@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from safecast import _clock
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.program import Block, BlockCase, Op, Value, case_of, constant
 from safecast.frameworks.jax.run.worker import Worker, can_replay
@@ -40,9 +40,9 @@ class Turns:
         """How many turns were left out. None if the loop's end was not reached."""
 
     def __iter__(self) -> Iterator[BlockCase]:
-        started, seen = time.monotonic(), 0
+        started, seen = _clock.now(), 0
         while self._goes_on():
-            if seen and time.monotonic() > started + self._seconds / 2:
+            if seen and _clock.now() > started + self._seconds / 2:
                 yield from self._spread(seen, started + 2 * self._seconds)
                 return
             seen += 1
@@ -79,7 +79,7 @@ class Turns:
             left = self.skipped = int(self._worker.run(self._case(counted), patience)[0])
             samples = min(most, left)
             while samples:
-                samples = samples if time.monotonic() < deadline else 1
+                samples = samples if _clock.now() < deadline else 1
                 self._values[limit] = np.array(left // samples - 1, np.int64)
                 state = self._worker.run(self._case(counted), patience)[1:]
                 self._values.update(zip(self._state, state, strict=True))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+
+from safecast import _clock
 
 _MOST_RESULTS, _MOST_ELEMENTS = 4, 2**14
 _SHORT_SECONDS = 1e-3
@@ -34,9 +35,9 @@ class Lookout:
             self._positions = list({*floats[: _MOST_RESULTS - 1], *floats[-1:]})
         self._pending = {n: _reference_to(results[n]) for n in self._positions}
         if self._positions and self._is_on_host and self.call_seconds < _SHORT_SECONDS:
-            end = time.perf_counter() + _SHORT_SECONDS
-            while not results[self._positions[0]].is_ready() and time.perf_counter() < end:
-                time.sleep(0)
+            end = _clock.now() + _SHORT_SECONDS
+            while not results[self._positions[0]].is_ready() and _clock.now() < end:
+                _clock.sleep(0)
         return self.sees_in_last()
 
     def sees_in_last(self) -> bool:

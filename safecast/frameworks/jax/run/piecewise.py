@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+from safecast import _clock
 from safecast.frameworks.jax.run import pieces
 from safecast.frameworks.jax.run.judge import LONG_LOOP, unconfirmed_count, work_of
 from safecast.frameworks.jax.run.literals import Array, type_of_array
@@ -135,8 +135,8 @@ class PiecewiseJudge:
         if op.name != "while":
             return self._body(pieces.inside(op, values))[0]
         # The loops of one call share their time.
-        self._turns_end = self._turns_end or time.monotonic() + self._turns_seconds
-        turns = Turns(self._worker, op, values, max(self._turns_end - time.monotonic(), 1.0))
+        self._turns_end = self._turns_end or _clock.now() + self._turns_seconds
+        turns = Turns(self._worker, op, values, max(self._turns_end - _clock.now(), 1.0))
         tally, seen = _Work(), 0
         for turn in turns:
             own, results = self._body(turn)

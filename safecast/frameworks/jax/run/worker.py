@@ -6,12 +6,12 @@ import contextlib
 import math
 import re
 import tempfile
-import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from safecast import _clock
 from safecast._errors import Inconclusive
 from safecast.frameworks.jax.run.judge import (
     LONG_LOOP,
@@ -155,7 +155,7 @@ class Worker:
         self, case: BlockCase, keep: Collection[Value] = (), rounding: Rounding | None = None
     ) -> Judgement:
         """Raises Inconclusive."""
-        started, seconds = time.monotonic(), min(JUDGE_SECONDS, self.session.time_left())
+        started, seconds = _clock.now(), min(JUDGE_SECONDS, self.session.time_left())
         evaluator = Evaluator(self._run_alone, seconds, self.loop_seconds, rounding, self.device)
         try:
             expected = evaluator.run(case, keep)
@@ -164,7 +164,7 @@ class Worker:
             raise Inconclusive(f"too large: not evaluated in {JUDGE_SECONDS:.0f} s") from None
         except MemoryError:
             raise Inconclusive("too large: out of memory") from None
-        seconds, work = time.monotonic() - started, (evaluator.work, evaluator.foreign_work)
+        seconds, work = _clock.now() - started, (evaluator.work, evaluator.foreign_work)
         return Judgement(expected, evaluator.kept, evaluator.unjudged, seconds, *work)
 
     def narrowed(

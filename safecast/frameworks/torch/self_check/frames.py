@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import sys
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
@@ -18,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from safecast import _clock
 from safecast._errors import error_summary
 from safecast._signals import handlers_wait
 from safecast.frameworks.torch import devices, private, private_frames, tap
@@ -89,7 +89,7 @@ class CheckedFrame:
 
     def _is_wrong(self, *cells: Any) -> bool:
         """Called first thing by the frame's code."""
-        if (now := time.monotonic()) < self._wake:
+        if (now := _clock.now()) < self._wake:
             if now - self._last_look < _BUSY_SECONDS and not self._is_healed:
                 self.skips = itertools.repeat(False, _SKIPPED_CALLS)
             self._last_look = now

@@ -10,13 +10,13 @@ import contextlib
 import functools
 import math
 import threading
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from safecast import _clock
 from safecast._errors import KnownFaultError, error_summary
 from safecast._signals import handlers_errors_pass
 from safecast.frameworks.torch import devices, private, tap
@@ -80,7 +80,7 @@ class CheckedGraph:
             self._build(build)
         count_call, clock, is_dual = (
             self._forward.count_call,
-            time.monotonic,
+            _clock.now,
             private.is_in_dual_level,
         )
 
@@ -94,7 +94,7 @@ class CheckedGraph:
 
     @property
     def _wake(self) -> float:
-        """Until this `time.monotonic()`, no call is due."""
+        """Until this `_clock.now()`, no call is due."""
         return self._next_due
 
     @_wake.setter
@@ -132,7 +132,7 @@ class CheckedGraph:
             return self._call
         if self._forward.is_watched:
             return self._call_and_look
-        if time.monotonic() >= self._wake:
+        if _clock.now() >= self._wake:
             return self._call
         self._forward.count_call()
         self._quiet_until = self._wake
@@ -141,14 +141,14 @@ class CheckedGraph:
     def _call_and_look(self, *arguments: Any) -> Any:
         """A call that first gives NaN or inf is checked, and made again if it has left no trace."""
         check, checks = self._forward, self._checks
-        if time.monotonic() >= self._wake:
+        if _clock.now() >= self._wake:
             returned = self._call(*arguments)
         else:
             check.count_call()
             returned = self._function(*arguments)
-        start = time.perf_counter()
+        start = _clock.now()
         is_alarming = self._lookout.sees_in(returned) and checks == self._checks
-        check.pay_for_look(time.perf_counter() - start + _LOOK_SECONDS)
+        check.pay_for_look(_clock.now() - start + _LOOK_SECONDS)
         if not is_alarming or check.is_over:
             return returned
         check.urge()

@@ -12,13 +12,13 @@ import contextlib
 import functools
 import math
 import threading
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from safecast import _clock
 from safecast._signals import handlers_errors_pass
 from safecast.adapter import Detach
 from safecast.frameworks.torch import devices, private
@@ -97,7 +97,7 @@ class KernelWatch:
         self.is_resting = self._is_over = False
         self._ops: list[_WatchedOp] = []
         self._alarm, self._lock = Alarm(self.wake), threading.Lock()
-        self._since = self._wake = time.monotonic()
+        self._since = self._wake = _clock.now()
         self._allowance = 0.0
         """What the ops that stay in sight may cost during this rest."""
 
@@ -131,7 +131,7 @@ class KernelWatch:
         if self.is_resting:
             BUDGET.pay_for_look(seconds)
             self._allowance -= seconds
-            if self._allowance < 0 or time.monotonic() > self._wake:
+            if self._allowance < 0 or _clock.now() > self._wake:
                 self.wake()
         elif not BUDGET.pay_for_look(seconds):
             self._rest()
@@ -139,7 +139,7 @@ class KernelWatch:
     def wake(self) -> None:
         with self._changing() as may_change:
             if may_change and BUDGET.looking_share and BUDGET.seconds_for_looks() > 0:
-                self.is_resting, self._since = False, time.monotonic()
+                self.is_resting, self._since = False, _clock.now()
                 self._set(self._ops)
             elif not self._is_over:
                 self._sleep(may_change)  # an op that was left in sight may have grown hot since
@@ -151,7 +151,7 @@ class KernelWatch:
 
     def _cheapest(self) -> list[_WatchedOp]:
         """Of the ops in sight, as many as leave half of the share. Their count starts anew."""
-        now, kept = time.monotonic(), []
+        now, kept = _clock.now(), []
         allowed, self._since = BUDGET.looking_share / 2 * (now - self._since), now
         for op in sorted(self._ops, key=lambda op: op.seconds):
             allowed -= op.seconds
@@ -165,25 +165,25 @@ class KernelWatch:
         share = BUDGET.looking_share
         debt = _WINDOW_SECONDS - BUDGET.seconds_for_looks() if may_change else 0
         seconds = min(max(debt / share, REST_SECONDS), 60) if share else REST_SECONDS
-        self._wake = time.monotonic() + seconds
+        self._wake = _clock.now() + seconds
         self._allowance = _WINDOW_SECONDS + share / 2 * seconds if may_change else math.inf
         if share and not self._is_over:
             self._alarm.set(seconds)
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[bool]:
-        start = time.perf_counter()
+        start = _clock.now()
         if self._is_over or not self._lock.acquire(blocking=False):
             yield False
             return
         paid_until = math.inf
         try:
             with self.gate.while_others_rest() as is_safe:
-                paid_until = time.perf_counter() + _SECONDS_OF_A_CHANGE
+                paid_until = _clock.now() + _SECONDS_OF_A_CHANGE
                 yield is_safe
         finally:
             self._lock.release()
-            BUDGET.spend(min(time.perf_counter(), paid_until) - start)
+            BUDGET.spend(min(_clock.now(), paid_until) - start)
 
     def _set(self, ops: list[_WatchedOp]) -> None:
         for op in self._ops:
@@ -226,7 +226,7 @@ class _WatchedOp:
                 kind.check.enter_fast_path()
 
     def _call(self, kernel: Function, keys: Any, arguments: Any, options: Any) -> Any:
-        watch, start = self._watch, time.perf_counter()
+        watch, start = self._watch, _clock.now()
         if hasattr(_thread, "is_checking") or (THREAD.is_at_own_work and not self.is_convicted):
             return kernel(keys, *arguments, **options)
         if watch.gate.closed:
@@ -236,14 +236,14 @@ class _WatchedOp:
         elif kind.route or kind.check.program.verdict == "wrong" or self._is_due(kind, arguments):
             return self._checked(kind, kernel, keys, arguments, options)
         else:
-            seconds = _CALL_SECONDS + time.perf_counter() - start
-            result, start = kernel(keys, *arguments, **options), time.perf_counter()
+            seconds = _CALL_SECONDS + _clock.now() - start
+            result, start = kernel(keys, *arguments, **options), _clock.now()
             if self._op is self._pure and kind.lookout.sees_in(result) and not BUDGET.is_paused:
                 with self._checking():
                     self._judge(kind, self._call_of(arguments, options), result)
                 watch.wake()
             else:
-                seconds += time.perf_counter() - start
+                seconds += _clock.now() - start
         self.seconds += seconds
         watch.pay(seconds)
         return result
@@ -286,7 +286,7 @@ class _WatchedOp:
             return self_check.is_thorough or self.is_convicted or BUDGET.affords(kind.seconds)
         if kind.calls in SAMPLED_CALLS:
             return BUDGET.affords(kind.seconds + RESERVE_SECONDS)
-        return time.monotonic() > kind.wake and BUDGET.is_turn_of(self._watch, kind.seconds)
+        return _clock.now() > kind.wake and BUDGET.is_turn_of(self._watch, kind.seconds)
 
     def _checked(
         self, kind: _Kind, kernel: Function, keys: Any, arguments: Any, options: Any
@@ -332,7 +332,7 @@ class _WatchedOp:
 
     def _judge(self, kind: _Kind, call: KernelCall, result: Any) -> None:
         devices.wait_for(call.device)  # earlier work, which the budget need not pay for
-        watch, start = self._watch, time.monotonic()
+        watch, start = self._watch, _clock.now()
         results, is_thorough = flattened([result]), watch.self_check.is_thorough
 
         def is_right(route: str) -> bool:
@@ -351,7 +351,7 @@ class _WatchedOp:
             )
         finally:
             self.is_convicted |= kind.check.program.verdict == "wrong"
-            seconds, kind.checks = time.monotonic() - start, kind.checks + 1
+            seconds, kind.checks = _clock.now() - start, kind.checks + 1
             watch.round_seconds += seconds - kind.seconds
             share = _SAMPLING_SHARE * BUDGET.share
             round_length = watch.round_seconds / share if share else math.inf

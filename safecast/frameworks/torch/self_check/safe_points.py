@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from safecast import _clock
 from safecast.frameworks.torch import private
 
 _TRIES, _QUIET_SECONDS, _MOST_WAIT = 10, 1e-3, 0.1
@@ -43,7 +44,7 @@ def _others_rest() -> bool:
     if not others or sys.platform != "linux":
         return not others
     before = list(map(_cpu_time, others))
-    time.sleep(_QUIET_SECONDS)
+    _clock.sleep(_QUIET_SECONDS)
     return before == list(map(_cpu_time, others))
 
 

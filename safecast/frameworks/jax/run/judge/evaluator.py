@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, MutableMapping, Sequence
 
 import numpy as np
 
+from safecast import _clock
 from safecast.frameworks.jax.run.judge import elementwise, folding, linear, movement, slabs
 from safecast.frameworks.jax.run.judge.bounded import Bounded, doubtful, is_inexact, moved_together
 from safecast.frameworks.jax.run.literals import Array, type_of_array
@@ -61,7 +62,7 @@ class Evaluator:
         device: str = "cpu",
     ) -> None:
         self._run_alone, self._rounding, self._device = run_alone, rounding, device
-        self._deadline = time.monotonic() + seconds
+        self._deadline = _clock.now() + seconds
         self._loop_seconds = loop_seconds
         self._program: Block | None = None
         self.kept: dict[Value, Array] = {}
@@ -85,7 +86,7 @@ class Evaluator:
         own = dict(zip(block.params, args, strict=True))
         scope: Scope = ChainMap(own, outer) if outer else own
         for op, finished in block.last_uses.items():
-            if time.monotonic() > self._deadline:
+            if _clock.now() > self._deadline:
                 raise TooSlow
             if block is self._program:
                 self._top = op
