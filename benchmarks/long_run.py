@@ -1,8 +1,8 @@
 """The self-check over a long loop: python -m benchmarks.long_run FRAMEWORK [SECONDS [WORD]]
 
 A checked function and an unguarded one take turns. The checked one has half of the time, so it
-gets half of the default budget. Ratios are of mean times, which hold the checks. A WORD picks
-the calls whose name has it.
+gets half of the default budget. Ratios are of mean times from the second call on, which
+hold the checks. A WORD picks the calls whose name has it.
 """
 
 from __future__ import annotations
@@ -28,24 +28,30 @@ def install() -> None:
     safecast.install(check_budget=Settings().check_budget / 2)
 
 
-def jax_pairs() -> Pairs:
+def jax_pairs(word: str) -> Pairs:
     import jax
 
     from benchmarks.measuring import compiled, transformer
+    from tools import distilgpt2
 
     def call(function: Callable[..., object], arguments: tuple[object, ...]) -> Call:
         executable = compiled(function, arguments)
         return lambda: jax.block_until_ready(executable(*arguments))
 
-    tiny = jax.numpy.tanh, (jax.numpy.arange(16.0),)
-    for name, work in (("transformer step", transformer("float32", 1)), ("tiny call", tiny)):
+    works = {
+        "transformer step": lambda: transformer("float32", 1),
+        "distilgpt2": lambda: (distilgpt2.logits, (distilgpt2.weights(), distilgpt2.tokens())),
+        "tiny call": lambda: (jax.numpy.tanh, (jax.numpy.arange(16.0),)),
+    }
+    for name in filter(lambda name: word in name, works):
+        work = jax.block_until_ready(works[name]())
         safecast.uninstall()
         bare = call(*work)
         install()
         yield name, bare, call(*work)
 
 
-def torch_pairs() -> Pairs:
+def torch_pairs(word: str) -> Pairs:
     import torch
 
     from safecast.frameworks.torch.run.variants import compile_hidden
@@ -55,11 +61,13 @@ def torch_pairs() -> Pairs:
     install()
     bare = torch.compile(lambda x: layer(x).square().mean(), backend=compile_hidden)
     checked = torch.compile(lambda x: layer(x).square().mean())
-    yield "transformer step", lambda: bare(x).backward(), lambda: checked(x).backward()
+    if word in (name := "transformer step"):
+        yield name, lambda: bare(x).backward(), lambda: checked(x).backward()
     few = torch.arange(16.0)
     tiny = torch.compile(lambda x: x.tanh(), backend=compile_hidden)
     tiny_checked = torch.compile(lambda x: x.tanh())
-    yield "tiny call", lambda: tiny(few), lambda: tiny_checked(few)
+    if word in (name := "tiny call"):
+        yield name, lambda: tiny(few), lambda: tiny_checked(few)
 
 
 def loop(calls: tuple[Call, Call], seconds: float) -> list[float]:
@@ -80,12 +88,10 @@ def peak_megabytes() -> int:
 
 
 def main(framework: str, seconds: str = "120", word: str = "") -> None:
-    for name, *calls in {"jax": jax_pairs, "torch": torch_pairs}[framework]():
-        if word not in name:
-            continue
-        for call in calls * 64:
+    for name, *calls in {"jax": jax_pairs, "torch": torch_pairs}[framework](word):
+        for call in calls:
             call()
-        BUDGET._start_anew()
+        spent = BUDGET._spent
         before, checks = peak_megabytes(), safecast.status().self_check.to_json()["checked_calls"]
         thirds, peaks = [], []
         for _ in range(3):
@@ -96,7 +102,7 @@ def main(framework: str, seconds: str = "120", word: str = "") -> None:
         print(
             f"{name} of {bare * 1e6:.0f} us: {checked / bare:.3f}x, "
             f"{result.to_json()['checked_calls'] - checks} checks, "
-            f"{BUDGET._spent / (float(seconds) / 2):.2%} of its time charged to the budget, "
+            f"{(BUDGET._spent - spent) / (float(seconds) / 2):.2%} of its time charged to the budget, "
             f"{peaks} MB more at the peak after each third; {result.headline()}",
             flush=True,
         )

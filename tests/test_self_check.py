@@ -39,6 +39,19 @@ def test_an_hour_keeps_the_budget_and_no_program_starves(clock):
     assert min(checks[schedule] for schedule in costs) >= 15
 
 
+@pytest.mark.parametrize("cost", [0.05, 0.25, 1, 5])
+def test_a_loop_does_not_pay_for_what_a_long_compile_has_earned(clock, cost):
+    schedule, spent, clock[0] = Schedule(Progress(seconds=cost)), [], 600
+    assert schedule.is_due(0, bool)
+    while clock[0] < 1200:
+        clock[0] += 0.1
+        if clock[0] >= schedule.wake and schedule.is_due(0, bool):
+            BUDGET.spend(cost)
+            spent.append(clock[0])
+    assert cost * sum(moment < 660 for moment in spent) <= 0.025 * 60
+    assert cost * len(spent) >= 0.015 * 600
+
+
 def test_a_program_that_is_no_longer_called_holds_up_no_other(clock):
     gone, busy = object(), object()
     assert not BUDGET.is_turn_of(gone)

@@ -12,6 +12,9 @@ _ADVANCE_OF_A_PROGRAM = 0.005
 """Each uses up so much, or a script of many small ones would pay for their first checks twice."""
 RESERVE_SECONDS = 0.2
 """Of the advance, which a mere sample leaves to checks that are likelier to find a fault."""
+_SAVINGS = 0.3
+"""What samples can save, beside the cost of the dearest. Else a loop would pay at once for all
+that a compile or a pause has earned."""
 _PATIENCE_SECONDS = 5.0
 _LOOKING_SHARE, _LOOKING_SECONDS = 0.25, 0.1
 """The part of the budget for looking at calls between checks, and how much of it can be saved."""
@@ -20,6 +23,8 @@ _LOOKING_SHARE, _LOOKING_SECONDS = 0.25, 0.1
 class Budget:
     _for_looks: float
     _filled: float
+    _most_saved: float
+    _saved_at: float
 
     def __init__(self) -> None:
         self.share = 0.0
@@ -37,7 +42,7 @@ class Budget:
 
     @property
     def has_room(self) -> bool:
-        return self.share > 0 and not self.is_paused and self.credit > 0
+        return self.share > 0 and not self.is_paused and min(self.credit, self._savings()) > 0
 
     def affords(self, seconds: float) -> bool:
         """With an advance, since a process that has just begun has earned nothing."""
@@ -45,9 +50,13 @@ class Budget:
         advance = min(max(advance - _ADVANCE_OF_A_PROGRAM * self.programs, 0), _MOST_ADVANCE)
         return self.share > 0 and seconds <= self.credit + advance
 
+    def affords_sample(self, seconds: float, reserve: float = RESERVE_SECONDS) -> bool:
+        return self.affords(seconds + reserve) and seconds <= self._savings()
+
     def spend(self, seconds: float) -> None:
         with self._lock:
             self._spent += seconds
+            self._saved = self._savings() - seconds
 
     def is_turn_of(self, program: object, seconds: float = 0) -> bool:
         """Programs queue, or the first one of each step would take all. The first waits until its
@@ -56,7 +65,9 @@ class Budget:
             now = self._queue[id(program)] = _clock.now()
             while now - self._queue[first := next(iter(self._queue))] > _PATIENCE_SECONDS:
                 del self._queue[first]
-            if is_turn := first == id(program) and self.has_room and self.credit > seconds:
+            is_earned = self.has_room and min(self.credit, self._savings()) > seconds
+            self._most_saved = max(self._most_saved, _SAVINGS + seconds)
+            if is_turn := first == id(program) and is_earned:
                 del self._queue[first]
             return is_turn
 
@@ -77,9 +88,16 @@ class Budget:
     def looking_share(self) -> float:
         return 0 if self.is_paused else _LOOKING_SHARE * self.share
 
+    def _savings(self) -> float:
+        with self._lock:
+            since, self._saved_at = self._saved_at, _clock.now()
+            self._saved = min(self._saved + self.share * (self._saved_at - since), self._most_saved)
+            return self._saved
+
     def _start_anew(self) -> None:
         self._start, self._spent, self._lock = _clock.now(), 0.0, threading.RLock()
         self._for_looks, self._filled = _LOOKING_SECONDS, self._start
+        self._saved, self._most_saved, self._saved_at = _SAVINGS, _SAVINGS, self._start
         self.programs = 0
         self._queue: dict[int, float] = {}
 

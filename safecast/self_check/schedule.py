@@ -89,7 +89,7 @@ class Schedule:
         done = self.progress
         blank = tuple(filter(is_constant, done.blank if done.calls else range(input_count)))
         is_listed = self.calls in SAMPLED_CALLS and self.calls > done.calls
-        is_listed &= is_free or BUDGET.affords(self.seconds + self._reserve)
+        is_listed &= is_free or BUDGET.affords_sample(self.seconds, self._reserve)
         if blank == done.blank and not is_listed:
             return False
         self._checks += 1

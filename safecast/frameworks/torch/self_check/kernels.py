@@ -38,7 +38,7 @@ from safecast.frameworks.torch.self_check.extensions import on_risky_extension
 from safecast.frameworks.torch.self_check.safe_points import Alarm, Gate
 from safecast.guard.settings import why_unguarded
 from safecast.judge import RIGHT
-from safecast.self_check.budget import BUDGET, RESERVE_SECONDS
+from safecast.self_check.budget import BUDGET
 from safecast.self_check.check import ProgramCheck, SelfCheck, Variants
 from safecast.self_check.schedule import REST_SECONDS, SAMPLED_CALLS
 
@@ -285,7 +285,7 @@ class _WatchedOp:
         if not kind.checks:
             return self_check.is_thorough or self.is_convicted or BUDGET.affords(kind.seconds)
         if kind.calls in SAMPLED_CALLS:
-            return BUDGET.affords(kind.seconds + RESERVE_SECONDS)
+            return BUDGET.affords_sample(kind.seconds)
         return _clock.now() > kind.wake and BUDGET.is_turn_of(self._watch, kind.seconds)
 
     def _checked(
