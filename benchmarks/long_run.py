@@ -102,7 +102,7 @@ def main(framework: str, seconds: str = "120", word: str = "") -> None:
         print(
             f"{name} of {bare * 1e6:.0f} us: {checked / bare:.3f}x, "
             f"{result.to_json()['checked_calls'] - checks} checks, "
-            f"{(BUDGET._spent - spent) / (float(seconds) / 2):.2%} of its time charged to the budget, "
+            f"{(BUDGET._spent - spent) / (float(seconds) / 2):.2%} of its time charged, "
             f"{peaks} MB more at the peak after each third; {result.headline()}",
             flush=True,
         )

@@ -12,7 +12,7 @@ _ADVANCE_OF_A_PROGRAM = 0.005
 """Each uses up so much, or a script of many small ones would pay for their first checks twice."""
 RESERVE_SECONDS = 0.2
 """Of the advance, which a mere sample leaves to checks that are likelier to find a fault."""
-_SAVINGS = 0.3
+_SAVINGS = 0.15
 """What samples can save, beside the cost of the dearest. Else a loop would pay at once for all
 that a compile or a pause has earned."""
 _PATIENCE_SECONDS = 5.0
