@@ -26,6 +26,7 @@ from safecast._signals import handlers_errors_pass
 _MODULE = "jax._src.compiler"
 _FUNCTION = "compile_or_get_cached"
 _BRIDGE = "jax._src.xla_bridge"
+_CONFIG = "jax._src.config"
 _PXLA = "jax._src.interpreters.pxla"
 _CACHE_MISS = "cache_miss"
 """The function by which C++ dispatch calls Python."""
@@ -122,7 +123,9 @@ class CompileHook:
     wrapper stays there and does nothing until the next `set`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, before_each: Callable[[], None] = lambda: None) -> None:
+        """`before_each` is called for any device."""
+        self._before_each = before_each
         self._handler: Handler | None = None
         self._wrapper: Any = None
 
@@ -143,7 +146,8 @@ class CompileHook:
             self._wrapper = None
 
     def _call(self, wrapped: Any, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        handler = self._handler
+        if handler := self._handler:
+            self._before_each()
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         devices = [device_of(value) for value in given.values() if hasattr(value, "platform")]
         if handler is None or (devices and devices[0] not in self._devices):
@@ -200,7 +204,7 @@ def at_backend_start(callback: Callable[[], None]) -> None:
 @functools.cache
 def jit_key_setter() -> Callable[[int], None] | None:
     """Sets a number that is in the key of C++ dispatch, and in no key of tracing or compiling."""
-    module = getattr(importlib.import_module("jax._src.config"), "config_ext", None)
+    module = getattr(importlib.import_module(_CONFIG), "config_ext", None)
     for name in (["safecast_epoch"], []) if module else ():  # early releases take no name
         with contextlib.suppress(TypeError):
             part: Any = module.Config(*name, 0, include_in_jit_key=True)  # type: ignore[union-attr]
@@ -221,11 +225,13 @@ class _NoTracing(wrapt.CallableObjectProxy):  # type: ignore[misc]
     def value(self) -> bool:
         return bool(self.__wrapped__.value) and sys._getframe(1).f_code.co_name != _CACHE_MISS
 
-    def refuse_compile(self) -> None:
-        """As JAX would have, of a call that needs no trace but a new executable."""
-        frames = traceback.walk_stack(sys._getframe()) if self.__wrapped__.value else ()
-        if any(frame.f_code.co_name == _CACHE_MISS for frame, _ in frames):
-            raise RuntimeError("re-tracing a function for `jit`, but 'no_tracing' is set")
+
+def refuse_compile_under_no_tracing() -> None:
+    """As JAX would have, of a call that needs no trace but a new executable."""
+    setting = getattr(importlib.import_module(_CONFIG), "no_tracing", None)
+    frames = traceback.walk_stack(sys._getframe()) if setting is not None and setting.value else ()
+    if any(frame.f_code.co_name == _CACHE_MISS for frame, _ in frames):
+        raise RuntimeError("re-tracing a function for `jit`, but 'no_tracing' is set")
 
 
 class Invocation:
@@ -324,13 +330,11 @@ def tap_calls(
         owner.__init__,
         pxla.MeshExecutableFastpathData,
     )
-    config: Any = importlib.import_module("jax._src.config")
+    config: Any = importlib.import_module(_CONFIG)
     no_tracing = getattr(config, "no_tracing", None)  # early releases lack it
     lenient = None if no_tracing is None else _NoTracing(no_tracing)
 
     def initialise_and_keep(self: Any, *args: Any, **kwargs: Any) -> None:
-        if lenient is not None:
-            lenient.refuse_compile()
         initialise(self, *args, **kwargs)
         build, companion = self.build_unsafe_call, companion_of(self.xla_executable)
         self.build_unsafe_call = functools.partial(build)

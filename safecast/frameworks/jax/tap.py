@@ -58,7 +58,7 @@ def attach(
         return program.for_fast_path() if program else executable
 
     untap = private.tap_calls(call, for_fast_path, lambda e: programs.get(id(e)))
-    hook = private.CompileHook()
+    hook = private.CompileHook(private.refuse_compile_under_no_tracing)
     hook.set(compile_and_keep, devices)
     if private.backend_has_started():
         clear_caches()
