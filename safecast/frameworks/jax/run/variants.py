@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
+
 from safecast.frameworks.jax import private
 from safecast.frameworks.jax.guard.hook import IS_RECOMPILE
 from safecast.frameworks.jax.guard.remedies.program import Options, disable_passes
@@ -55,6 +57,8 @@ class Variant:
     def compile(
         self, request: private.CompileRequest, lowered: Lowered, *edits: module_edits.Edit
     ) -> Any:
+        if self.passes_off and jax.__version_info__ < (0, 6):  # it would print a fatal error
+            raise NotImplementedError("this jaxlib cannot turn off a pass for one program")
         module, users = self.module(lowered, *edits), lowered.options
         if self.is_alone:
             request, users = request.on_first_device(users)
