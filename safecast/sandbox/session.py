@@ -25,7 +25,7 @@ for group in map(int, sys.stdin.readlines()[-1:]):
     with contextlib.suppress(OSError):
         if group:
             os.killpg(group, 9)
-            _clock.sleep(0.2)
+            time.sleep(0.2)
 shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
 _OUTPUT_KEPT = 2**20  # a C++ compiler says much after the line that names its error
