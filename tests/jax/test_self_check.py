@@ -502,3 +502,12 @@ def test_a_scripted_clock_is_left_to_the_program(by_default):
     with mock.patch("time.perf_counter", side_effect=[0, 5]):
         start, _ = time.perf_counter(), jax.jit(lambda x: x + 1)(NAN)
         assert time.perf_counter() - start == 5
+
+
+@pytest.mark.parametrize(("plain", "is_convicted"), [([1, 2], True), ([1, np.inf], False)])
+def test_a_lost_number_convicts_only_if_the_plain_run_loses_none(plain, is_convicted):
+    from safecast.frameworks.jax.run.plain_run import PlainRun
+
+    run = PlainRun(lambda _: [np.float32(plain)], [np.float32([3e38])], list, False)
+    run.open = [0]
+    assert (run.lost_number([np.float32([np.nan, plain[1]])]) is not None) == is_convicted

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from safecast.frameworks.jax.run import comparison
 from safecast.frameworks.jax.run.comparison import Arrays
 from safecast.frameworks.jax.run.literals import Array
@@ -56,9 +58,14 @@ class PlainRun:
         )
 
     def lost_number(self, outputs: Arrays) -> Verdict | None:
-        """Convicts NaN or inf where this run has a number, however its inputs are nudged."""
+        """Convicts NaN or inf where this run has a number, however its inputs are nudged.
+
+        Not in a result in which it overflows too: where that happens turns on the order of ops."""
+        came_in = comparison.has_nan(self._inputs)
         for n in self.open:
             others = [self.outputs[n], *(run[n] for run in self._nudged.values())]
+            if not (came_in or np.isfinite(others[0]).all()):
+                continue
             if mismatch := comparison.lost_number(OutputKey("result", n), outputs[n], others):
                 got, want = (x if x.imag else x.real for x in (mismatch.got, mismatch.want))
                 detail = f"result {n} has {got} where {want:.7g} is right"
