@@ -42,7 +42,7 @@ class Budget:
 
     @property
     def has_room(self) -> bool:
-        return self.share > 0 and not self.is_paused and min(self.credit, self._savings()) > 0
+        return self._has_earned(0)
 
     def affords(self, seconds: float) -> bool:
         """With an advance, since a process that has just begun has earned nothing."""
@@ -65,7 +65,7 @@ class Budget:
             now = self._queue[id(program)] = _clock.now()
             while now - self._queue[first := next(iter(self._queue))] > _PATIENCE_SECONDS:
                 del self._queue[first]
-            is_earned = self.has_room and min(self.credit, self._savings()) > seconds
+            is_earned = self._has_earned(seconds)
             self._most_saved = max(self._most_saved, _SAVINGS + seconds)
             if is_turn := first == id(program) and is_earned:
                 del self._queue[first]
@@ -87,6 +87,9 @@ class Budget:
     @property
     def looking_share(self) -> float:
         return 0 if self.is_paused else _LOOKING_SHARE * self.share
+
+    def _has_earned(self, seconds: float) -> bool:
+        return self.share > 0 and not self.is_paused and min(self.credit, self._savings()) > seconds
 
     def _savings(self) -> float:
         with self._lock:
