@@ -162,8 +162,7 @@ class ProgramCheck:
         is_wrong = self._earlier and self._earlier.verdict == "wrong"
         self._state = self._earlier if self._earlier and is_wrong else CachedVerdict()
         progress = stored[1] if stored else Progress()
-        # A stale guard shows in a trace's second call at the earliest.
-        self._schedule = Schedule(progress, 0) if program.layer == "tracing" else Schedule(progress)
+        self._schedule = Schedule(progress, program.layer == "tracing")
         self._totals = Counter[str]() if is_part else self_check.results._totals
         self._refusal, self._is_repeatable = "", True
         self._is_stopped = self._is_on_fast_path = False

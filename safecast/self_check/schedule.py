@@ -13,6 +13,8 @@ REST_SECONDS = 1.0
 _LAST_CALL = max(SAMPLED_CALLS)
 _MOST_CHECKS = 2 * len(SAMPLED_CALLS)
 _TRIALS = 3
+_MOST_LOAN = 2.0
+"""In seconds, for the check of a trace's second call, which does not wait for the budget."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ class Progress:
 
 
 class Schedule:
-    def __init__(self, progress: Progress, reserve: float = RESERVE_SECONDS) -> None:
-        self.progress, self._reserve = progress, reserve
+    def __init__(self, progress: Progress, is_trace: bool = False) -> None:
+        self.progress, self._is_trace = progress, is_trace
         self.calls = self._checks = 0
         """Only those calls count that `is_due` was asked of."""
         self.wake = 0.0
@@ -66,6 +68,8 @@ class Schedule:
             self.progress = replace(self.progress, trials=self.progress.trials - 1)
         elif is_due := self._is_urged:
             self._is_urged = False
+        elif is_due := self._is_trace and self.calls == 2 and self.seconds < _MOST_LOAN:
+            self.is_charged = not BUDGET.is_thorough  # what a trace froze shows no earlier
         else:
             is_free = BUDGET.is_thorough or not self.progress.calls
             may_pay = BUDGET.affords(self.seconds)
@@ -89,7 +93,8 @@ class Schedule:
         done = self.progress
         blank = tuple(filter(is_constant, done.blank if done.calls else range(input_count)))
         is_listed = self.calls in SAMPLED_CALLS and self.calls > done.calls
-        is_listed &= is_free or BUDGET.affords_sample(self.seconds, self._reserve)
+        reserve = 0 if self._is_trace else RESERVE_SECONDS
+        is_listed &= is_free or BUDGET.affords_sample(self.seconds, reserve)
         if blank == done.blank and not is_listed:
             return False
         self._checks += 1

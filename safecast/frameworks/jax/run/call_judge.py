@@ -252,7 +252,8 @@ class CallJudge(contextlib.ExitStack):
             verdict = self._fault.verdict
             if not verdict.is_wrong:
                 return self._undecided("a plain run differs in {}, but the judge finds no fault")
-            if is_shared and not self._sandbox.is_confirmed(self._current.variant, self._fault):
+            variant, can_heal = self._current.variant, self._executors.can_interpret
+            if is_shared and not self._sandbox.is_confirmed(variant, self._fault, can_heal):
                 return Verdict("undecided", "the judge alone disputes it")
         except (Inconclusive, OutOfTime) as doubt:
             if (lost := self._compiled.lost_number(self._outputs)) is not None:

@@ -24,6 +24,7 @@ from safecast.frameworks.jax.run.judge import (
 )
 from safecast.frameworks.jax.run.judge.bounded import (
     Bounded,
+    is_narrow,
     is_representable,
     precision_of,
     settled,
@@ -52,11 +53,11 @@ class NumpyRunner:
         except (Inconclusive, TooSlow):
             return None
         pairs = list(zip(expected, outputs, strict=True))
-        if not any(rejected(bound, got).size for bound, got in pairs):
+        if not (wrong := [got.dtype.name for bound, got in pairs if rejected(bound, got).size]):
             return None if any(unconfirmed_count(bound, got) for bound, got in pairs) else True
-        # Faults of the last bit are not the self-check's matter.
+        # As in the default tier, a fault of the last bits counts only in a narrow type.
         values = [bound.stored(got.dtype.name) for bound, got in pairs]
-        return agree(outputs, values, self._lowered.roundings)
+        return not any(map(is_narrow, wrong)) and agree(outputs, values, self._lowered.roundings)
 
     def flips(self, inputs: Arrays, outputs: Arrays) -> Verdict | None:
         """Convicts a result that is off by more than last places, though nothing before it had to

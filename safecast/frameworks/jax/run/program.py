@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from safecast.frameworks.jax.ir.dtypes import mlir_text
+from safecast.frameworks.jax.ir.dtypes import is_float, mlir_text
 from safecast.frameworks.jax.run.literals import Array, format_dense, parse_dense
 from safecast.frameworks.jax.run.sharding import Split, mesh_text
 from safecast.frameworks.jax.vocabulary import CONTROL_FLOW
@@ -112,6 +112,20 @@ class Block:
         for value in last.keys() - set(self.results):
             finished[last[value]].append(value)
         return finished
+
+    @functools.cached_property
+    def rounding_errors(self) -> dict[Op, tuple[int, str]]:
+        """Each difference of a float and its round trip through another float type, with the
+        latter's position and that type."""
+        sources = {op.results[0]: op.operands[0] for op in self.ops if op.name == "convert"}
+        return {
+            op: (position, narrow.type.dtype)
+            for op in self.ops
+            if op.name == "subtract" and is_float(op.results[0].type.dtype)
+            for position, trip in enumerate(op.operands)
+            if (narrow := sources.get(trip)) and is_float(narrow.type.dtype)
+            if sources.get(narrow) is op.operands[1 - position]
+        }
 
     @functools.cached_property
     def mesh(self) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ from safecast.judge import Assessment
 from safecast.sandbox.session import Session
 
 _SECONDS, _HANG_SECONDS = 600.0, 300.0
+_GROSS = 0.01
 _SECONDS_FOR_LOOPS = 6.0
 """Of which `PiecewiseJudge` takes three eighths."""
 
@@ -51,9 +52,15 @@ class SandboxedJudge(Session):
             raise Inconclusive("; ".join(found.gaps) or "the judge has no useful bound")
         return found
 
-    def is_confirmed(self, variant: Variant, fault: Assessment) -> bool:
-        """For a fault that every compile shares: does anything else side with the judge?"""
-        return "right" in cross_check.second_opinions(self._worker(variant), fault.case).values()
+    def is_confirmed(self, variant: Variant, fault: Assessment, can_heal: bool) -> bool:
+        """For a fault that every compile shares: does anything else side with the judge?
+
+        Where the interpreter lacks an op, the judge's word is enough for a gross error, but not
+        to stop a program."""
+        opinions = cross_check.second_opinions(self._worker(variant), fault.case)
+        is_gross = any(mismatch.error > _GROSS for mismatch in fault.verdict.mismatches)
+        is_unopposed = opinions[cross_check.INTERPRETER] == "none"
+        return "right" in opinions.values() or (is_unopposed and is_gross and can_heal)
 
     def is_cured(
         self, fault: Assessment, variant: Variant, inputs: Arrays, outputs: Arrays, is_backed: bool

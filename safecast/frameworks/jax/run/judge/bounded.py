@@ -38,6 +38,17 @@ def is_inexact(dtype: str) -> bool:
 
 
 @functools.cache
+def is_narrow(dtype: str) -> bool:
+    """A float of under 32 bits, whose last place is more than mere rounding to a user."""
+    return is_float(dtype) and bits(dtype) < 32 and "e8m0" not in dtype
+
+
+def _last_place(value: Array, dtype: str) -> Array:
+    info = ml_dtypes.finfo(numpy_dtype(dtype))
+    return np.asarray(np.ldexp(1.0, np.maximum(np.frexp(value)[1] - 1, info.minexp) - info.nmant))
+
+
+@functools.cache
 def working_dtype(dtype: str) -> np.dtype[Any]:
     if is_inexact(dtype):
         return np.dtype(np.float64 if is_float(dtype) else np.complex128)
@@ -104,7 +115,11 @@ class Bounded:
 
     def stored(self, dtype: str) -> Array:
         with np.errstate(all="ignore"):
-            return self.value.astype(numpy_dtype(dtype))
+            value = self.value
+            if value.dtype == np.float64 and is_narrow(dtype):  # ml_dtypes would round twice
+                place = _last_place(value, dtype)
+                value = np.asarray(np.rint(value / place) * place)
+            return value.astype(numpy_dtype(dtype))
 
     def rejects(self, got: Array) -> Array:
         """Where `got` cannot be right."""
@@ -181,6 +196,17 @@ def rounded_unless_exact(value: Any, dtype: str) -> Bounded:
     if "e8m0" in dtype:
         return bounded
     return Bounded(value, np.where(exact, 0, bounded.slack))
+
+
+def rounded_once(result: Bounded, dtype: str, error: float = 0) -> Bounded:
+    """For an op on exact operands that must give the nearest number of a narrow dtype, of a value
+    with at most that relative error."""
+    if result.radius is None or not is_narrow(dtype):
+        return result
+    size = np.abs(result.value)
+    half = _last_place(result.value, dtype) / 2 + error * size
+    is_normal = (size >= precision_of(dtype).underflow) & (result.radius < np.inf)
+    return Bounded(result.value, np.where(is_normal, np.minimum(result.radius, half), result.radius))
 
 
 def is_representable(value: Array, dtype: str) -> Array:

@@ -17,6 +17,7 @@ from safecast.frameworks.jax.run.judge.bounded import (
     is_inexact,
     moved_together,
     rounded,
+    rounded_once,
     rounded_unless_exact,
     settled,
     wrapped,
@@ -68,11 +69,9 @@ def convert(x: Bounded, source: str, dtype: str) -> Bounded:
         )
         if dtype == "float64" and is_inexact(source):
             return Bounded(value, x.radius)
-        return (
-            rounded_unless_exact(value, dtype)
-            if x.radius is None
-            else rounded(value, x.radius, dtype)
-        )
+        if x.radius is None:
+            return rounded_once(rounded_unless_exact(value, dtype), dtype)
+        return rounded(value, x.radius, dtype)
     if not is_inexact(source):
         return Bounded(wrapped(value, dtype)).unknown_where(doubtful(x))
     if dtype == "bool":
@@ -83,6 +82,16 @@ def convert(x: Bounded, source: str, dtype: str) -> Bounded:
     is_sure = (low == high) & (low >= float(limits.min)) & (high < float(limits.max + 1))
     guess = np.clip(np.nan_to_num(value), float(limits.min), float(limits.max))
     return Bounded(wrapped(guess, dtype)).unknown_where(~is_sure)
+
+
+def really_rounded(operands: list[Bounded], position: int, dtype: str) -> list[Bounded]:
+    """For a difference of a value and its round trip through `dtype`, which is at `position`.
+    The rounding is all that the program is after there, so excess precision is no excuse."""
+    trip, source = operands[position], operands[1 - position]
+    if trip.radius is None or source.radius is not None:
+        return operands
+    trip = Bounded.exactly(source.stored(dtype)).unknown_where(trip.radius == np.inf)
+    return [source, trip] if position else [trip, source]
 
 
 def _bitcast(op: Op, x: Bounded) -> Bounded:

@@ -20,6 +20,7 @@ from safecast.frameworks.jax.run.judge.bounded import (
     is_representable,
     precision_of,
     rounded,
+    rounded_once,
     rounded_unless_exact,
     settled,
     wrapped,
@@ -256,6 +257,8 @@ def smooth(op: Op, function: Function, args: list[Bounded]) -> Bounded:
     result = rounded(
         value, carried, dtype, (3 if name == "logistic" else 1) + error / precision_of(dtype).eps
     )
+    if name == "sqrt" and x.radius is None:
+        result = rounded_once(result, dtype, error)
     if name in _NOT_MONOTONIC or name == "power":  # the corners say nothing of a pole between them
         share = 1 if name == "power" else 0.01
         result = result.unknown_where(x.slack > share * np.abs(x.value))

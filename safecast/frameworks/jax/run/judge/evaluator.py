@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, MutableMapping, Sequence
 import numpy as np
 
 from safecast import _clock
-from safecast.frameworks.jax.run.judge import elementwise, folding, linear, movement, slabs
+from safecast.frameworks.jax.run.judge import conversions, elementwise, folding, linear, movement, slabs
 from safecast.frameworks.jax.run.judge.bounded import Bounded, doubtful, is_inexact, moved_together
 from safecast.frameworks.jax.run.literals import Array, type_of_array
 from safecast.frameworks.jax.run.program import Block, BlockCase, Op, Value
@@ -91,7 +91,10 @@ class Evaluator:
             if block is self._program:
                 self._top = op
             self.work[self._top] += work_of(op)
-            results = self._op(op, [scope[operand] for operand in op.operands], scope)
+            operands = [scope[operand] for operand in op.operands]
+            if op in block.rounding_errors:
+                operands = conversions.really_rounded(operands, *block.rounding_errors[op])
+            results = self._op(op, operands, scope)
             for value, result in zip(op.results, results, strict=True):
                 own[value] = (
                     self._rounding(op, result, value.type.dtype) if self._rounding else result

@@ -179,6 +179,8 @@ def _scatter(op: Op, call: Call, args: list[Bounded]) -> list[Bounded]:
 
 def selected(op: Op, call: Call, x: Array) -> Array:
     """The flat place that a `select_and_scatter` chooses in each window, or -1 for padding."""
+    if not op.operands[1].type.size:
+        return np.zeros(0, int)
     places = _windows(op, np.arange(x.size).reshape(x.shape), -1)
     places = places.reshape(op.operands[1].type.size, -1)
     flat, best = x.ravel(), places[:, 0]
