@@ -133,6 +133,14 @@ class SelfCheck:
             if layer == "kernel":
                 self.results._gaps.append(check.program)
 
+    def count_kernel(self, name: str, verdict: Verdict) -> None:
+        """For a library's routine that is checked along with its program, and not wrong."""
+        if verdict.outcome != "right":
+            self.count_unchecked(name, verdict.detail, layer="kernel")
+        elif (name, "") not in self._counted:
+            self._counted.add((name, ""))
+            self.program(None, name, None, 1, layer="kernel").report(verdict)
+
     def _setup(self, device: str) -> str:
         """A verdict holds for one compiler, device and set of cures."""
         from safecast.table.write import as_data

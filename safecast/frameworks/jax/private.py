@@ -307,7 +307,8 @@ def run_alone(executable: Executable, inputs: Sequence[Any]) -> list[Any]:
     """Runs an executable of one device and without effects on NumPy arrays."""
     import jax
 
-    arrays = [jax.device_put(x, executable.local_devices()[0]) for x in inputs]
+    with importlib.import_module(_CONFIG).enable_x64(True):  # else JAX would narrow them
+        arrays = [jax.device_put(x, executable.local_devices()[0]) for x in inputs]
     results = executable.execute_sharded(arrays).disassemble_into_single_device_arrays()
     return [np.asarray(shard) for (shard,) in results]
 

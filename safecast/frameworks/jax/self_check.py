@@ -76,10 +76,6 @@ class CheckedExecutable:
             device=request.device,
         )
         self._executors = Executors(request, lowered, self_check)
-        if any(target.startswith("lapack_") for target, _ in lowered.custom_calls):
-            self_check.count_unchecked(
-                "LAPACK", "the plain run calls the same routines", layer="kernel"
-            )
         self._lookout = Lookout(is_on_host=request.device == "cpu")
         self._epoch, self._slow_calls, self._renewals, self._checks = -1, 0, 0, 0
         self._is_on_fast_path = False

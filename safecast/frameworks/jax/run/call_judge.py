@@ -22,7 +22,7 @@ from safecast.frameworks.jax.run.judge import TooSlow
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.plain_run import PlainRun
 from safecast.frameworks.jax.run.sandboxed_judge import SandboxedJudge
-from safecast.frameworks.jax.run.variants import BY_NAME, INTERPRETED
+from safecast.frameworks.jax.run.variants import BY_NAME, INTERPRETED, WIDE_LAPACK, Variant
 from safecast.guard.settings import Settings
 from safecast.judge import RIGHT, Assessment, Verdict
 from safecast.sandbox.session import OutOfTime
@@ -32,6 +32,8 @@ from safecast.self_check.check import SPOILED, ZERO_SIGN, Uncheckable
 from safecast.self_check.limits import Limits
 
 _LEAST_NUMPY_SECONDS, _LOOP_SECONDS = 0.1, 0.25
+_LAPACK_MULTIPLE = 10
+"""What the check of its residuals may take, in calls."""
 _SANDBOX_SECONDS = 2.5
 """Once a program has spent this there without a conviction, only the budget lets it in again."""
 _LEAST_DEADLINE, _SECONDS_FOR_AN_OP, _SECONDS_FOR_AN_ELEMENT = 20.0, 0.02, 2e-7
@@ -61,13 +63,13 @@ class CallJudge(contextlib.ExitStack):
         self._compiled = PlainRun(self._run_plainly, *setting)
         self._is_suspect = self._is_doubted = self._is_convicted_by_plain = False
         """The judge's bounds reject it; NumPy differs grossly; it has lost a number."""
-        self._is_odd = False
-        """NumPy differs, or meets a form that it does not foresee."""
+        self._is_odd = self._is_lapack_wrong = False
+        """NumPy differs, or meets a form that it does not foresee; a residual is large."""
         self._acquittal: Verdict | None = None
         """By the compiled plain run, which stands unless the judge convicts."""
         self.judges = (
-            self._by_bounds, self._by_numpy, self._by_plain_run, self._by_masks, self._by_harm,
-            self._in_sandbox,
+            self._by_bounds, self._by_residuals, self._by_numpy, self._by_plain_run,
+            self._by_masks, self._by_harm, self._in_sandbox,
         )  # fmt: skip
         self.results: dict[str, list[jax.Array] | None] = {}
         """Of the variant last tried, by its name. None if a callback's answer was made up."""
@@ -85,6 +87,9 @@ class CallJudge(contextlib.ExitStack):
     def candidates(self) -> Iterator[str]:
         """The variants that change the results, cheapest first; but first those that the plain run
         backs, since a program may meet two faults."""
+        if self._is_lapack_wrong:
+            yield WIDE_LAPACK.name
+            return
         unbacked = []
         for name in (variant.name for variant in self._executors.cures):
             with contextlib.suppress(Exception):
@@ -100,8 +105,10 @@ class CallJudge(contextlib.ExitStack):
 
     def is_right_as(self, name: str) -> bool:
         outputs, variant = self._try(name), BY_NAME[name]
-        if self._is_spoiled_by(outputs):
+        if self._is_spoiled_by(outputs) or self._lapack_fault(variant):
             return False
+        if self._is_lapack_wrong:
+            return True
         if self._is_convicted_by_plain:
             return name in self._backed
         return variant is INTERPRETED or self._sandbox.is_cured(
@@ -127,6 +134,23 @@ class CallJudge(contextlib.ExitStack):
             self._is_suspect = is_right is False
             return RIGHT if is_right else None
         return None
+
+    def _by_residuals(self) -> Verdict | None:
+        if not (fault := self._lapack_fault(self._current.variant)):
+            return None
+        if not self._lapack_fault(WIDE_LAPACK):
+            if self._agree(right := self._try(WIDE_LAPACK.name), self._outputs):
+                return RIGHT  # the results do not depend on what is wrong
+            if self._is_spoiled_by(right):
+                return SPOILED
+        self._is_lapack_wrong = True
+        return fault
+
+    def _lapack_fault(self, variant: Variant) -> Verdict | None:
+        executors = self._executors
+        seconds = _LOOP_SECONDS + executors.compile_seconds + _LAPACK_MULTIPLE * self._seconds
+        seconds = seconds + limits.SECONDS if executors.is_thorough else min(seconds, limits.SECONDS)
+        return executors.lapack_fault(variant, self._snapshot.inputs, seconds)
 
     def _by_numpy(self) -> Verdict | None:
         """It may acquit, but NumPy and XLA differ on too much that StableHLO leaves open."""

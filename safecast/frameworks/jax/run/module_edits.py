@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from safecast.frameworks.jax.ir.builder import Site, Tensor
+from safecast.frameworks.jax.ir.builder import Site, Tensor, mlir_type
 from safecast.frameworks.jax.ir.dtypes import is_float, type_of
 from safecast.frameworks.jax.ir.graph import Graph, is_annotation
 from safecast.frameworks.jax.ir.ops import attribute, body_ops, clone, name_of, producer
@@ -20,6 +20,7 @@ from safecast.table.match import reaches
 
 Edit = Callable[[Any], None]
 
+SINGLE_LAPACK = ("lapack_s", "lapack_c")
 _MARK = "self-check"
 _SHARDINGS = ("mhlo.sharding", "sdy.sharding")
 _TURNS = TensorType("int32", ())
@@ -58,6 +59,26 @@ def unshard(module: ir.Module) -> None:
     for name in ("mhlo.num_partitions", "mhlo.num_replicas"):
         module.operation.attributes[name] = ir.Attribute.parse("1 : i32")
     graph.erase(gone)
+
+
+def widen_lapack(module: ir.Module) -> None:
+    """Has the routines of double precision take the place of the others."""
+    from safecast.frameworks.jax.run.judge.lapack import TWIN_DTYPES, twin_target
+
+    def wide(dtype: str) -> str:
+        return TWIN_DTYPES[dtype] if dtype in ("float32", "complex64") else dtype
+
+    graph = Graph(module)
+    for op in graph.ops:
+        target = str(attribute(op, "call_target_name")).strip('"')
+        if target.startswith(SINGLE_LAPACK):
+            site, types = Site(graph, op, _MARK), list(map(type_of, op.results))
+            op.attributes["call_target_name"] = ir.StringAttr.get(twin_target(target))
+            for position, operand in enumerate(site.operands):
+                site.set_operand(position, operand.convert(wide(operand.dtype)))
+            for result, (dtype, shape) in zip(op.results, types, strict=True):
+                result.set_type(mlir_type(TensorType(wide(dtype), shape)))
+            site.map_results(lambda n, result: result.convert(types[n].dtype))  # noqa: B023
 
 
 def hollow_out(module: ir.Module) -> None:

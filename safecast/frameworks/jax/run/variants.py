@@ -37,6 +37,7 @@ class Variant:
     """On one device, whatever the program's shardings."""
     is_optimised: bool = True
     """By LLVM, which takes half of a compile's time."""
+    widens_lapack: bool = False
 
     def options(self, users: CompileOptions, device: str) -> Options:
         options = Options(users)
@@ -52,6 +53,7 @@ class Variant:
 
     def module(self, lowered: Lowered, *edits: module_edits.Edit) -> Any:
         edits = (module_edits.unshard, *edits) if self.is_alone else edits
+        edits = (module_edits.widen_lapack, *edits) if self.widens_lapack else edits
         return module_edits.edited(lowered.module, *edits)
 
     def compile(
@@ -80,6 +82,7 @@ class Variant:
 USUAL = Variant("")
 INTERPRETED = Variant("interpreted")
 """By the judge, in NumPy. The last resort."""
+WIDE_LAPACK = Variant("LAPACK in float64", widens_lapack=True)
 _COMPILED = (
     Variant("no libraries", uses_libraries=False),
     Variant("no loop passes", LOOP_PASSES),
@@ -94,7 +97,7 @@ _COMPILED = (
 )
 # Left to the runtime op by op, a loop of scalars takes a thousand times as long.
 _WITH_QUICK_LOOPS = Variant("plain", tuple(set(PLAIN_PASSES) - {LOOP_PASSES[1]}), False)
-BY_NAME: Mapping[str, Variant] = {v.name: v for v in (*_COMPILED, INTERPRETED)}
+BY_NAME: Mapping[str, Variant] = {v.name: v for v in (*_COMPILED, WIDE_LAPACK, INTERPRETED)}
 
 
 def cures(request: private.CompileRequest, lowered: Lowered) -> list[Variant]:

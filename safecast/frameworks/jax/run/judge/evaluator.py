@@ -10,15 +10,15 @@ from collections.abc import Callable, Collection, MutableMapping, Sequence
 import numpy as np
 
 from safecast import _clock
-from safecast.frameworks.jax.run.judge import conversions, elementwise, folding, linear, movement, slabs
+from safecast.frameworks.jax.run.judge import conversions, elementwise, folding, lapack, linear, movement, slabs
 from safecast.frameworks.jax.run.judge.bounded import Bounded, doubtful, is_inexact, moved_together
+from safecast.frameworks.jax.run.judge.lapack import RunAlone
 from safecast.frameworks.jax.run.literals import Array, type_of_array
 from safecast.frameworks.jax.run.program import Block, BlockCase, Op, Value
 from safecast.frameworks.jax.vocabulary import CONTROL_FLOW, MOVEMENT, RESHAPING
+from safecast.judge import RIGHT, Verdict
 
 Scope = MutableMapping[Value, Bounded]
-RunAlone = Callable[[Op, Sequence[Array]], Sequence[Array] | None]
-"""Has XLA run one op on its distinct inputs, with optimisation off. None if it cannot."""
 Rounding = Callable[[Op, Bounded, str], Bounded]
 """Takes each result of an op, with its dtype, and gives what is to stand for it."""
 
@@ -69,6 +69,8 @@ class Evaluator:
         """The values asked for, rounded to their dtypes."""
         self.unjudged: dict[Op, str] = {}
         """The ops whose results had to be left open, and what to call them."""
+        self.routines: dict[Op, Verdict] = {}
+        """On each call of LAPACK: the first that is wrong, or else the best."""
         self.work: Counter[Op] = Counter()
         """For each op of the top level, with all that ran inside it."""
         self.foreign_work: Counter[Op] = Counter()
@@ -159,7 +161,8 @@ class Evaluator:
             state = self._block(body, state, scope)
 
     def _foreign(self, op: Op, scope: Scope) -> list[Bounded]:
-        """XLA's own answer for the op alone. It is binding only where nothing can round."""
+        """XLA's own answer for the op alone. It is binding only where nothing can round, but one
+        of LAPACK counts as judged by its residual."""
         inputs = {value: scope[value] for value in op.inputs()}
         arrays = [part.stored(value.type.dtype) for value, part in inputs.items()]
         fits = all(type_of_array(a) == v.type for a, v in zip(arrays, inputs, strict=True))
@@ -173,8 +176,18 @@ class Evaluator:
             and not any(is_inexact(v.type.dtype) for v in (*inputs, *op.results))
         ):
             return list(map(Bounded.exactly, guesses))
-        self.unjudged[op] = op.label
-        self.foreign_work[self._top] += work_of(op)
+        verdict = None
+        if guesses and lapack.routine_of(op):
+            given = dict(zip(inputs, arrays, strict=True))
+            verdict, expected = lapack.examine(op, given, guesses, self._run_alone)
+            earlier = self.routines.setdefault(op, verdict)
+            if not earlier.is_wrong and verdict.outcome != "unchecked":
+                self.routines[op] = verdict
+            if verdict.is_wrong:
+                return list(expected)
+        if verdict != RIGHT:
+            self.unjudged[op] = op.label
+            self.foreign_work[self._top] += work_of(op)
         if guesses is None:
             return [Bounded.unknown(result.type) for result in op.results]
         return [Bounded.unknown(type_of_array(guess), guess) for guess in guesses]

@@ -17,8 +17,9 @@ from safecast.frameworks.jax.run.judge import (
     movement,
 )
 from safecast.frameworks.jax.run.judge.bounded import Bounded
-from safecast.frameworks.jax.run.judge.evaluator import Evaluator, RunAlone, Scope
+from safecast.frameworks.jax.run.judge.evaluator import Evaluator, Scope
 from safecast.frameworks.jax.run.judge.folding import reducer_of, selected
+from safecast.frameworks.jax.run.judge.lapack import RunAlone
 from safecast.frameworks.jax.run.literals import Array, numpy_dtype
 from safecast.frameworks.jax.run.program import BlockCase, Op
 from safecast.frameworks.jax.vocabulary import CONTROL_FLOW
