@@ -147,7 +147,8 @@ def print_finding(finding: Finding) -> None:
     first, *others = _lines_of(finding)
     when = f"call {finding.call} of" if finding.call else "compiling"
     print(f"{first}: {finding.failure.kind} in {when} {finding.program}")
-    print(f"  ops: {_some(finding.ops, 8)}")
+    if finding.ops:
+        print(f"  ops: {_some(finding.ops, 8)}")
     if others:
         print(f"  also from: {_some(others, _NAMES_SHOWN)}")
     print(f"  {finding.failure.detail}")
@@ -155,8 +156,13 @@ def print_finding(finding: Finding) -> None:
         print(f"  {judge}: {opinion}")
     if finding.seen_in == "piece":
         print("  seen in a piece of the program, compiled alone; the whole has no useful bound")
-    if not finding.replays:
+    if finding.seen_in == "run":
         print("  a replay in another process is right, so the ops at fault are not known")
+    if finding.seen_in == "tracing":
+        print(
+            "  the fault is in the tracing, so no rule can cure it: leave the function "
+            "uncompiled, as the self-check of safecast.install() does once it has seen the fault"
+        )
 
 
 def print_unjudged(result: Verification) -> None:
@@ -192,7 +198,9 @@ def _print(result: Verification, stopped_by: str | None, min_coverage: float) ->
 def _conclusion(result: Verification, is_stopped: bool, min_coverage: float) -> str:
     judged = f"the {percent(result.coverage.share)} of the sampled work that could be judged"
     if result.findings:
-        said = "The compiler gets this program wrong, and `safecast diagnose` looks for a cure"
+        said = "The compiler gets this program wrong"
+        if any(finding.seen_in != "tracing" for finding in result.findings):
+            said += ", and `safecast diagnose` looks for a cure"
     elif result.refusals:
         said = "This program meets a known compiler fault, which was not cured"
     elif is_stopped or result.returncode is None or result.coverage.share < min_coverage:

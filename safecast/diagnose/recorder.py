@@ -18,6 +18,7 @@ from safecast.diagnose.recording import CALLS_VARIABLE, COMPILING, RecordedProgr
 from safecast.guard.children import RECORDING_VARIABLE
 from safecast.guard.settings import Settings
 from safecast.guard.user_line import calling_line
+from safecast.judge import Verdict
 
 SAMPLED_CALLS = frozenset({1, 8, 64, 512})
 # Judging a call takes several times the memory of its arrays.
@@ -104,6 +105,11 @@ class Recorder:
     def note_error(self, handle: ProgramHandle, call: int, error: Exception) -> None:
         if call == COMPILING or call in self._sampled or not self._recording.entries("error"):
             self._recording.write(handle.key, call, "error", [type(error).__name__, str(error)])
+
+    def note_tracing(self, program: RecordedProgram, call: int, verdict: Verdict) -> None:
+        """For a function whose tracing is not right. That is judged here, where its Python is."""
+        with contextlib.suppress(OSError):
+            self._recording.write(ProgramHandle().key, call, "tracing", [program, verdict])
 
     def skip(self, handle: ProgramHandle, call: int, reason: str) -> None:
         with contextlib.suppress(OSError):

@@ -115,6 +115,25 @@ class Verification:
             for key in pending:
                 self._leave(key, "stopped before the end")
             self.coverage.add_unsized(sum(map(len, self._uncounted.values())))
+            self._add_traces()
+
+    def _add_traces(self) -> None:
+        """After all else, since no rule can cure them and let the search go on."""
+        seen = set()
+        for key, call in self._recording.entries("tracing"):
+            recorded, verdict = self._recording.read(key, call, "tracing") or ()
+            name = f"{recorded.name} ({recorded.line})"
+            if not verdict.is_wrong:
+                self.unjudged[f"its tracing, as {verdict.detail}"][name] = name
+            elif name not in seen:  # each rank or recompile meets it again
+                seen.add(name)
+                backend = self._backend_for(recorded)
+                case, place = Case(backend.load(recorded), ()), (recorded.name, call, recorded.line)
+                self.findings.append(Finding(backend, case, verdict, "tracing", *place))
+
+    def _backend_for(self, recorded: RecordedProgram) -> Backend[Any]:
+        backend_type = backend_types()[recorded.framework]
+        return backend_type(self._session, self._launch.settings, recorded.setup)
 
     def _failed_calls(self, ending: Ending) -> dict[str, tuple[int, str]]:
         failed = {busy.key: (busy.call, _ENDED) for busy in ending.unfinished}
@@ -139,9 +158,7 @@ class Verification:
         recorded, read = self._recorded(key), functools.partial(self._recording.read, key)
         if not (recorded and (self._uncounted[key] or failed)):
             return
-        backend_type = backend_types()[recorded.framework]
-        backend = backend_type(self._session, self._launch.settings, recorded.setup)
-        work = None
+        backend, work = self._backend_for(recorded), None
         try:
             program = backend.load(recorded)
             work = backend.work(program)

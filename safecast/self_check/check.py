@@ -446,8 +446,10 @@ class ProgramCheck:
         accusation = _ACCUSATIONS[program.layer] if self._is_repeatable else "{} went wrong"
         message = (
             f"{as_shown(program.line)}: {accusation.format(program.name)}: {program.detail}. "
-            f"{outcome}{remark} For a rule and a report, run: {_diagnose_command(settings)}"
+            f"{outcome}{remark}"
         )
+        if program.layer != "tracing":  # which no rule reaches
+            message += f" For a rule and a report, run: {_diagnose_command(settings)}"
         if settings.mode != "warn" and not self.variant:
             self._refusal = message
             raise KnownFaultError(message)

@@ -8,6 +8,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from safecast.diagnose.recording import COMPILING
 from safecast.frameworks.torch import devices, private, tap
 from safecast.frameworks.torch.ir.calls import flattened, op_name
 from safecast.frameworks.torch.private import Operator
+from safecast.frameworks.torch.private_frames import Trace
 from safecast.frameworks.torch.run import graph, kernels, reader
 from safecast.frameworks.torch.run.program import Program, Statement
 from safecast.frameworks.torch.run.snapshot import is_ordinary
@@ -65,10 +67,17 @@ def _busy(
 
 def attach(recorder: Recorder) -> None:
     tap.attach(functools.partial(_compile, recorder), recorder.skip_program, recorder.devices)
+    tap.attach_to_frames(functools.partial(_record_frame, recorder))
     if hasattr(private.DispatchMode, "ignore_compile_internals"):
         KernelTap(recorder).__enter__()
     else:  # Dynamo would compile nothing under it
         recorder.skip_program("", "eager kernels, which this torch cannot record")
+
+
+def _record_frame(recorder: Recorder, trace: Trace) -> CodeType | None:
+    from safecast.frameworks.torch.diagnose.traces import RecordedFrame
+
+    return RecordedFrame(recorder, trace).code()
 
 
 def _compile(recorder: Recorder, request: tap.CompileRequest) -> private.Function:

@@ -117,14 +117,14 @@ class Rehearsals:
         finally:
             del frame.globals[name]
 
-    def as_written(self) -> dict[str, Any]:
+    def as_written(self, compute: Arithmetic = plainly) -> dict[str, Any]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(private_frames.nothing_compiles())
             if "is_compiling" in self._names:  # it must take the branches that were traced
                 if not (private_frames.is_compiling_by_thread() or python_state.is_alone()):
                     raise Stopped("it asks whether it is being compiled, while other threads run")
                 stack.enter_context(private_frames.as_if_compiling())
-            run = _UndoneRun(self._snapshot, plainly, self._saved)
+            run = _UndoneRun(self._snapshot, compute, self._saved)
             return self._observe(self._frame.trace.original, run)
 
     def _observe(self, code: types.CodeType, run: _UndoneRun) -> dict[str, Any]:

@@ -1,91 +1,51 @@
-"""The self-check for Dynamo's tracing: each frame against the function that the user wrote.
-
-Dynamo's code is rehearsed with its graph run op by op, and so is the user's. Both then use the same
-kernels, and mostly give the same bits. Only a frame without a graph break can run twice: it does no
-I/O, and Dynamo lists the objects that it changes, so that each rehearsal can be undone.
-"""
+"""The self-check for Dynamo's tracing: a detour at the start of each frame that it has traced."""
 
 from __future__ import annotations
 
 import itertools
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
-import numpy as np
-import torch
-
 from safecast import _clock
-from safecast._errors import error_summary
-from safecast._signals import handlers_wait
-from safecast.frameworks.torch import devices, private, private_frames, tap
-from safecast.frameworks.torch.ir.fx_view import devices_of, node_name
-from safecast.frameworks.torch.private_frames import GRAPH_PREFIX, Trace
-from safecast.frameworks.torch.run import graph
-from safecast.frameworks.torch.run.call_judge import jitters
-from safecast.frameworks.torch.run.comparison import Difference
-from safecast.frameworks.torch.run.rehearsal import Frame, Rehearsals, Stopped, names_in
-from safecast.frameworks.torch.run.snapshot import is_ordinary, same_bits
+from safecast.frameworks.torch import devices, private, private_frames
+from safecast.frameworks.torch.private_frames import Trace
+from safecast.frameworks.torch.run.rehearsal import Frame
+from safecast.frameworks.torch.run.trace_judge import TraceJudge
 from safecast.frameworks.torch.run.variants import UNCOMPILED
-from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict
-from safecast.self_check.check import SPOILED, SelfCheck, Uncheckable, Variants
+from safecast.guard.user_line import as_shown
+from safecast.judge import Verdict
+from safecast.self_check.check import SelfCheck, Variants
 
-_INLINED = {"autograd_function_apply", "tag_activation_checkpoint"}
-_TORCHS_OWN = ("torch/_higher_order_ops/", "torch/nn/attention/", "<eval_with_key>")
-"""Frames that torch compiles for its own sake."""
 _SKIPPED_CALLS, _BUSY_SECONDS = 31, 0.01
-_LEAST_ERROR = 1e-3
-"""NumPy's and Python's functions may be less exact than torch's, or more."""
 
 
 class CheckedFrame:
     def __init__(self, self_check: SelfCheck, trace: Trace) -> None:
-        self._self_check, self._trace, code = self_check, trace, trace.original
-        name = code.co_name.removeprefix("torch_dynamo_resume_in_")
-        line = graph.last_line(trace.graphs[0]) or f"{code.co_filename}:{code.co_firstlineno}"
-        self._places = devices_of(trace.graphs[0])
-        device = self._places[0].type
-        self._check = self_check.program(None, name, line, 1, layer="tracing", device=device)
+        self._self_check, self._trace = self_check, trace
+        judge = self._judge = TraceJudge(trace)
+        self._check = self_check.program(
+            None, judge.name, judge.line, 1, layer="tracing", device=judge.device.type
+        )
         self._lock, self._wake, self._is_healed = threading.Lock(), 0.0, False
         self.skips: Iterator[bool] = iter(())
         """While calls come quickly, most do not even read the clock."""
         self._last_look = 0.0
 
     def code(self) -> CodeType | None:
-        trace = self._trace
-        if any(part in trace.original.co_filename for part in _TORCHS_OWN):
+        if self._judge.is_torchs_own:
             return None
-        if reason := self._why_unchecked():
+        if reason := self._judge.why_unchecked(self._self_check.guard.devices):
             self._check.report_unchecked(reason)
             return None
         private.never_compile(self._is_wrong)
         private.never_compile(self._run_as_written)
         return private_frames.with_detour(
-            trace.transformed, self, self._is_wrong, self._run_as_written
+            self._trace.transformed, self, self._is_wrong, self._run_as_written
         )
-
-    def _why_unchecked(self) -> str | None:
-        trace = self._trace
-        if trace.obstacle or not private_frames.can_tap_frames():
-            return trace.obstacle or "that takes a newer torch"
-        if reason := tap.why_unobserved(self._places, self._self_check.guard.devices):
-            return reason
-        if private.is_exporting_code():
-            return "its code is to be saved"
-        graphs = sum(name.startswith(GRAPH_PREFIX) for name in trace.transformed.co_names)
-        if len(trace.graphs) != 1 or graphs != 1:
-            return "it has several graphs"
-        if "is_dynamo_compiling" in names_in(trace):
-            return "it asks whether it is being traced"
-        for node in graph.operations(trace.graphs[0]):
-            if (
-                private.namespace_of(node.target) == "higher_order"
-                and node_name(node) not in _INLINED
-            ):
-                return f"it calls {node_name(node)}, which compiles itself"
-        return graph.why_unchecked(trace.graphs[0])
 
     def _is_wrong(self, *cells: Any) -> bool:
         """Called first thing by the frame's code."""
@@ -94,14 +54,13 @@ class CheckedFrame:
                 self.skips = itertools.repeat(False, _SKIPPED_CALLS)
             self._last_look = now
             return self._is_healed
-        if not devices.is_capturing(self._places[0]) and self._lock.acquire(blocking=False):
+        if not devices.is_capturing(self._judge.device) and self._lock.acquire(blocking=False):
             try:
                 if self._check.is_due(0, bool):
                     frame = Frame.of(self._trace, sys._getframe(1), cells)
                     cure = Variants([UNCOMPILED], lambda _: True, self._heal)
-                    devices.wait_for(self._places[0])
-                    with handlers_wait(), private.as_part_of_compile():
-                        self._check.judge([lambda: self._judge(frame)], cure)
+                    devices.wait_for(self._judge.device)
+                    self._check.judge([lambda: self._verdict(frame)], cure)
                 self._wake = float("inf") if self._is_healed else self._check.wake
             finally:
                 self._lock.release()
@@ -114,89 +73,9 @@ class CheckedFrame:
     def _heal(self, variant: str) -> None:
         self._is_healed, self.skips = True, iter(())
 
-    def _judge(self, frame: Frame) -> Verdict:
-        if private.is_under_mode_or_transform():
-            raise NotImplementedError("it was called under a mode or a transform")
-        runs = Rehearsals(frame, self._places[0], self._self_check.is_thorough)
-        try:
-            traced = runs.traced()
-            try:
-                written = runs.as_written()
-            except NotImplementedError:
-                raise
-            except Exception as error:  # compiled, it works, and that must stay so
-                raise Uncheckable(f"uncompiled, it raises {error_summary(error)}") from None
-            runs.complete(traced, written)
-            return _compare(runs, traced, written)
-        except Stopped as reason:
-            raise Uncheckable(str(reason)) from None
-
-
-def _compare(runs: Rehearsals, traced: Mapping[str, Any], written: Mapping[str, Any]) -> Verdict:
-    names = [name for name in written if name in traced and _differs(traced[name], written[name])]
-    numbers = {n: Difference(*pair) for n in names if (pair := _as_tensors(written[n], traced[n]))}
-    for jitter in jitters() if names else ():
-        if not (names := [name for name in names if numbers.get(name, True)]):
-            return RIGHT
-        runs.complete(moved := runs.traced(jitter), dict(written))
-        for name in list(names):
-            if name in numbers and (pair := _as_tensors(moved.get(name), traced[name])):
-                numbers[name].allow_for(pair[0])
-            elif _differs(moved.get(name), traced[name]) and not _as_tensors(
-                moved.get(name), traced[name]
-            ):
-                return Verdict("undecided", f"rounding alone changes {name}")
-    names = [n for n in names if n not in numbers or not numbers[n].is_within(_LEAST_ERROR)]
-    if not (names := [name for name in names if numbers.get(name, True)]):
-        return RIGHT
-    name, again = names[0], runs.as_written()
-    runs.complete(again, dict(traced))
-    if _differs(again.get(name), written[name]):
-        return Verdict("undecided", f"uncompiled, {name} differs from call to call")
-    key, pair = OutputKey("result", 0), _as_tensors(traced[name], written[name])
-    if pair and (mismatch := numbers[name].mismatch(key, None)):
-        if (pair[0].isfinite() & ~pair[1].isfinite()).any():
-            return SPOILED
-        mismatch = mismatch._replace(got=mismatch.want, want=mismatch.got)
-        detail = f"{name} has {mismatch.got:.7g} where {mismatch.want:.7g} is right"
-        return Verdict("wrong result", detail, (mismatch,))
-    return Verdict(
-        "wrong result", f"{name} differs from the function's own", (Mismatch(key, "type"),)
-    )
-
-
-def _as_tensors(one: Any, other: Any) -> tuple[Any, Any] | None:
-    """If they can be compared element by element. Only a tensor's dtype must be the same."""
-    if torch.is_tensor(one) and torch.is_tensor(other):
-        if one.dim() == other.dim() == 0 and {one.dtype, other.dtype} == {
-            torch.float32,
-            torch.float64,
-        }:
-            return one.float(), other.float()  # Dynamo holds a Python float as such a tensor
-        return (one, other) if (one.dtype, one.shape) == (other.dtype, other.shape) else None
-    arrays = [np.asarray(x) for x in (one, other) if isinstance(x, np.ndarray)]
-    if (
-        len(arrays) < 2
-        or one.shape != other.shape
-        or any(x.dtype.kind not in "biufc" for x in arrays)
-    ):
-        return None
-    floats = [x.dtype for x in arrays if x.dtype.kind in "fc"]
-    dtype = (
-        np.result_type(*arrays)
-        if len(floats) < 2 or any(x.kind == "c" for x in floats)
-        else min(floats)
-    )
-    first, second = (torch.from_numpy(x.astype(dtype)) for x in arrays)
-    return first, second
-
-
-def _differs(one: Any, other: Any) -> bool:
-    tensors = [x for x in (one, other) if torch.is_tensor(x)]
-    if not all(map(is_ordinary, tensors)):
-        return False
-    if pair := _as_tensors(one, other):
-        return not same_bits(*pair)
-    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
-        return not np.array_equal(one, other)
-    return bool(tensors) or type(one) is not type(other) or bool(one != other)
+    def _verdict(self, frame: Frame) -> Verdict:
+        verdict = self._judge.judge(frame, self._self_check.is_thorough)
+        if verdict.is_wrong and (lost := self._judge.first_lost_op(frame)) and lost.line:
+            place = f"the two part at {lost.op} in {as_shown(lost.line)}"
+            return replace(verdict, detail=f"{verdict.detail}; {place}")
+        return verdict

@@ -151,12 +151,23 @@ def _special_function(name: str) -> Function:
 def _special(op: Op, args: list[Bounded]) -> Bounded:
     result = smooth(op, _special_function(SPECIAL[op.name]), args)
     if op.name in ("digamma", "polygamma", "zeta"):
-        # Libraries differ on what these give at their poles, and lose all digits between them.
+        # Libraries differ on what these give at their poles, and lose all digits near them.
         is_defined = (args[-1].value > 0) & np.isfinite(result.value)
         if op.name == "polygamma":
             is_defined &= args[0].value % 1 == 0
-        return result.unknown_where(~is_defined)
+        return _between_poles(op, args, result.unknown_where(~is_defined))
     return result
+
+
+def _between_poles(op: Op, args: list[Bounded], result: Bounded) -> Bounded:
+    """Away from the poles of negative numbers, the first two digits must be right all the same."""
+    order, x = args[0].value if op.name == "polygamma" else 0, args[-1]
+    is_away = (x.value < 0) & (x.value > -1e3) & (np.abs(x.value - np.rint(x.value)) > 0.1)
+    is_away &= (x.slack < 1e-4) & np.isin(order, range(5))
+    if op.name == "zeta" or bits(op.results[0].type.dtype) < 32 or not is_away.any():
+        return result
+    radius = 0.01 * (np.abs(result.value) + 4.0**order)  # the terms of two poles may cancel
+    return Bounded(result.value, np.where(is_away, radius, result.slack))
 
 
 def _largest(radii: list[Array]) -> Any:
