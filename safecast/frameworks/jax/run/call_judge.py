@@ -19,6 +19,7 @@ from safecast.frameworks.jax.run import comparison
 from safecast.frameworks.jax.run.comparison import Arrays
 from safecast.frameworks.jax.run.executors import Executor, Executors, Snapshot
 from safecast.frameworks.jax.run.judge import TooSlow
+from safecast.frameworks.jax.run.lapack_check import LapackRun
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.plain_run import PlainRun
 from safecast.frameworks.jax.run.sandboxed_judge import SandboxedJudge
@@ -105,7 +106,9 @@ class CallJudge(contextlib.ExitStack):
 
     def is_right_as(self, name: str) -> bool:
         outputs, variant = self._try(name), BY_NAME[name]
-        if self._is_spoiled_by(outputs) or self._lapack_fault(variant):
+        if self._is_spoiled_by(outputs):
+            return False
+        if self._executors.calls_lapack and self._run_lapack(variant).fault:
             return False
         if self._is_lapack_wrong:
             return True
@@ -136,21 +139,26 @@ class CallJudge(contextlib.ExitStack):
         return None
 
     def _by_residuals(self) -> Verdict | None:
-        if not (fault := self._lapack_fault(self._current.variant)):
+        if not self._executors.calls_lapack:
             return None
-        if not self._lapack_fault(WIDE_LAPACK):
+        run = self._run_lapack(self._current.variant)
+        if not run.fault:
+            return RIGHT if run.outputs and self._agree(self._outputs, run.outputs) else None
+        if not self._run_lapack(WIDE_LAPACK).fault:
             if self._agree(right := self._try(WIDE_LAPACK.name), self._outputs):
-                return RIGHT  # the results do not depend on what is wrong
+                return None  # the results do not depend on what is wrong
             if self._is_spoiled_by(right):
                 return SPOILED
         self._is_lapack_wrong = True
-        return fault
+        return run.fault
 
-    def _lapack_fault(self, variant: Variant) -> Verdict | None:
-        executors = self._executors
-        seconds = _LOOP_SECONDS + executors.compile_seconds + _LAPACK_MULTIPLE * self._seconds
-        seconds = seconds + limits.SECONDS if executors.is_thorough else min(seconds, limits.SECONDS)
-        return executors.lapack_fault(variant, self._snapshot.inputs, seconds)
+    def _run_lapack(self, variant: Variant) -> LapackRun:
+        executors, seconds = self._executors, _LOOP_SECONDS + _LAPACK_MULTIPLE * self._seconds
+        seconds += 0 if "while" in self._lowered.names else executors.compile_seconds
+        seconds = (
+            seconds + limits.SECONDS if executors.is_thorough else min(seconds, limits.SECONDS)
+        )
+        return executors.run_lapack(variant, self._snapshot.inputs, seconds)
 
     def _by_numpy(self) -> Verdict | None:
         """It may acquit, but NumPy and XLA differ on too much that StableHLO leaves open."""

@@ -23,14 +23,13 @@ from safecast.frameworks.jax.run.callbacks import CallbackReplay
 from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
 from safecast.frameworks.jax.run.switches import SIMPLIFIER
 from safecast.frameworks.jax.run.variants import INTERPRETED, USUAL, WIDE_LAPACK, Variant
-from safecast.judge import Verdict
 from safecast.self_check.budget import BUDGET
 from safecast.self_check.check import SelfCheck, Uncheckable
 from safecast.self_check.limits import Limits, Usage, memory_of
 
 if TYPE_CHECKING:
     from safecast.frameworks.jax.run.comparison import Arrays
-    from safecast.frameworks.jax.run.lapack_check import LapackCheck
+    from safecast.frameworks.jax.run.lapack_check import LapackCheck, LapackRun
     from safecast.frameworks.jax.run.numpy_runner import NumpyRunner
 
 _SPARE_BYTES = 2**26
@@ -210,20 +209,23 @@ class Executors:
         self.setup_seconds += _clock.now() - start
         return runner
 
-    def lapack_fault(self, variant: Variant, inputs: Arrays, seconds: float) -> Verdict | None:
+    @functools.cached_property
+    def calls_lapack(self) -> bool:
+        return any(target.startswith("lapack_") for target, _ in self.lowered.custom_calls)
+
+    def run_lapack(self, variant: Variant, inputs: Arrays, seconds: float) -> LapackRun:
         """Counts the routines that are right, and names those that it cannot check."""
-        if not any(target.startswith("lapack_") for target, _ in self.lowered.custom_calls):
-            return None
         from safecast.frameworks.jax.run.lapack_check import LapackCheck
 
-        key = WIDE_LAPACK if variant.widens_lapack else USUAL
+        key, start = WIDE_LAPACK if variant.widens_lapack else USUAL, _clock.now()
         if key not in self._lapack_checks:
             self._lapack_checks[key] = LapackCheck(self.request, self.lowered, key)
-        found = self._lapack_checks[key].verdicts(inputs, seconds, Limits(self.is_thorough))
-        for routine, verdict in found.items():
+            self.setup_seconds += _clock.now() - start
+        run = self._lapack_checks[key].run(inputs, seconds, Limits(self.is_thorough))
+        for routine, verdict in run.verdicts.items():
             if not verdict.is_wrong:
                 self._self_check.count_kernel(f"LAPACK's {routine}", verdict)
-        return next((verdict for verdict in found.values() if verdict.is_wrong), None)
+        return run
 
     @property
     def can_interpret(self) -> bool:

@@ -206,7 +206,9 @@ def rounded_once(result: Bounded, dtype: str, error: float = 0) -> Bounded:
     size = np.abs(result.value)
     half = _last_place(result.value, dtype) / 2 + error * size
     is_normal = (size >= precision_of(dtype).underflow) & (result.radius < np.inf)
-    return Bounded(result.value, np.where(is_normal, np.minimum(result.radius, half), result.radius))
+    return Bounded(
+        result.value, np.where(is_normal, np.minimum(result.radius, half), result.radius)
+    )
 
 
 def is_representable(value: Array, dtype: str) -> Array:

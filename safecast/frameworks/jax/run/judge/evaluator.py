@@ -10,7 +10,15 @@ from collections.abc import Callable, Collection, MutableMapping, Sequence
 import numpy as np
 
 from safecast import _clock
-from safecast.frameworks.jax.run.judge import conversions, elementwise, folding, lapack, linear, movement, slabs
+from safecast.frameworks.jax.run.judge import (
+    conversions,
+    elementwise,
+    folding,
+    lapack,
+    linear,
+    movement,
+    slabs,
+)
 from safecast.frameworks.jax.run.judge.bounded import Bounded, doubtful, is_inexact, moved_together
 from safecast.frameworks.jax.run.judge.lapack import RunAlone
 from safecast.frameworks.jax.run.literals import Array, type_of_array

@@ -66,7 +66,9 @@ def examine(
     twin = _twin(op)
     pairs = list(zip(operands, twin.operands, strict=True))
     inputs = [_flushed(x.astype(numpy_dtype(value.type.dtype))) for x, value in pairs]
-    is_same_problem = all(map(functools.partial(np.allclose, atol=0, equal_nan=True), inputs, map(_flushed, operands)))
+    is_same_problem = all(
+        map(functools.partial(np.allclose, atol=0, equal_nan=True), inputs, map(_flushed, operands))
+    )
     if is_same_problem and (others := run_alone(twin, inputs)):
         better = [_flushed(x.astype(like.dtype)) for x, like in zip(others, results, strict=True)]
         rest = _residual(op, operands, better, results[-1])
