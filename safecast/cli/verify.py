@@ -23,6 +23,14 @@ from safecast.sandbox.session import Session
 
 FOUND, PROGRAM_FAILED, UNFINISHED, INTERRUPTED = 1, 3, 4, 130
 _NAMES_SHOWN = 3
+_REMARKS = {
+    "piece": "seen in a piece of the program, compiled alone; the whole has no useful bound",
+    "run": "a replay in another process is right, so the ops at fault are not known",
+    "tracing": "no rule reaches the tracing; leave the function uncompiled, as the self-check of "
+    "safecast.install() does once it has seen the fault",
+    "derivative": "no rule reaches autograd's formulas; the self-check of safecast.install() takes "
+    "the derivative another way once it has seen the fault",
+}
 _EFFECTS = {
     True: "its cure changed the result",
     False: "its cure changed no bit of the calls examined",
@@ -154,15 +162,8 @@ def print_finding(finding: Finding) -> None:
     print(f"  {finding.failure.detail}")
     for judge, opinion in finding.opinions_in_words.items():
         print(f"  {judge}: {opinion}")
-    if finding.seen_in == "piece":
-        print("  seen in a piece of the program, compiled alone; the whole has no useful bound")
-    if finding.seen_in == "run":
-        print("  a replay in another process is right, so the ops at fault are not known")
-    if finding.seen_in == "tracing":
-        print(
-            "  the fault is in the tracing, so no rule can cure it: leave the function "
-            "uncompiled, as the self-check of safecast.install() does once it has seen the fault"
-        )
+    if remark := _REMARKS.get(finding.seen_in):
+        print(f"  {remark}")
 
 
 def print_unjudged(result: Verification) -> None:
@@ -199,7 +200,7 @@ def _conclusion(result: Verification, is_stopped: bool, min_coverage: float) -> 
     judged = f"the {percent(result.coverage.share)} of the sampled work that could be judged"
     if result.findings:
         said = "The compiler gets this program wrong"
-        if any(finding.seen_in != "tracing" for finding in result.findings):
+        if any(finding.replays for finding in result.findings):
             said += ", and `safecast diagnose` looks for a cure"
     elif result.refusals:
         said = "This program meets a known compiler fault, which was not cured"

@@ -40,7 +40,7 @@ class Finding:
     """The smallest that fails so far."""
     failure: Verdict
     seen_in: str = "replay"
-    """As in `Assessment`, or "tracing": in how the framework has read the user's Python."""
+    """As in `Assessment`, or "tracing" or "derivative" if the user's process has judged it."""
     program: str = "a program"
     call: int = 1
     line: str | None = None
@@ -101,7 +101,7 @@ class Finding:
 
     @property
     def replays(self) -> bool:
-        return self.seen_in not in ("run", "tracing")
+        return self.seen_in in ("replay", "piece")
 
     @property
     def outline(self) -> list[OpSummary]:

@@ -106,10 +106,12 @@ class Recorder:
         if call == COMPILING or call in self._sampled or not self._recording.entries("error"):
             self._recording.write(handle.key, call, "error", [type(error).__name__, str(error)])
 
-    def note_tracing(self, program: RecordedProgram, call: int, verdict: Verdict) -> None:
-        """For a function whose tracing is not right. That is judged here, where its Python is."""
+    def note_verdict(
+        self, program: RecordedProgram, call: int, part: str, verdict: Verdict
+    ) -> None:
+        """For a "tracing" or a "derivative" that is not right. Those are judged in this process."""
         with contextlib.suppress(OSError):
-            self._recording.write(ProgramHandle().key, call, "tracing", [program, verdict])
+            self._recording.write(ProgramHandle().key, call, "verdict", [program, part, verdict])
 
     def skip(self, handle: ProgramHandle, call: int, reason: str) -> None:
         with contextlib.suppress(OSError):

@@ -115,21 +115,21 @@ class Verification:
             for key in pending:
                 self._leave(key, "stopped before the end")
             self.coverage.add_unsized(sum(map(len, self._uncounted.values())))
-            self._add_traces()
+            self._add_verdicts()
 
-    def _add_traces(self) -> None:
-        """After all else, since no rule can cure them and let the search go on."""
+    def _add_verdicts(self) -> None:
+        """Those of the user's process. They come last, since no rule can cure their faults."""
         seen = set()
-        for key, call in self._recording.entries("tracing"):
-            recorded, verdict = self._recording.read(key, call, "tracing") or ()
+        for key, call in self._recording.entries("verdict"):
+            recorded, part, verdict = self._recording.read(key, call, "verdict") or []
             name = f"{recorded.name} ({recorded.line})"
             if not verdict.is_wrong:
-                self.unjudged[f"its tracing, as {verdict.detail}"][name] = name
+                self.unjudged[f"its {part}, as {verdict.detail}"][name] = name
             elif name not in seen:  # each rank or recompile meets it again
                 seen.add(name)
                 backend = self._backend_for(recorded)
                 case, place = Case(backend.load(recorded), ()), (recorded.name, call, recorded.line)
-                self.findings.append(Finding(backend, case, verdict, "tracing", *place))
+                self.findings.append(Finding(backend, case, verdict, part, *place))
 
     def _backend_for(self, recorded: RecordedProgram) -> Backend[Any]:
         backend_type = backend_types()[recorded.framework]

@@ -44,6 +44,7 @@ _ACCUSATIONS = {
     "compiler": "the compiler gets {} wrong",
     "tracing": "the compiler's tracing gets {} wrong",
     "kernel": "the kernel of {} is wrong",
+    "derivative": "autograd gets {} wrong",
 }
 _counting = threading.RLock()
 
@@ -448,7 +449,7 @@ class ProgramCheck:
             f"{as_shown(program.line)}: {accusation.format(program.name)}: {program.detail}. "
             f"{outcome}{remark}"
         )
-        if program.layer != "tracing":  # which no rule reaches
+        if program.layer in ("compiler", "kernel"):  # no rule reaches the others
             message += f" For a rule and a report, run: {_diagnose_command(settings)}"
         if settings.mode != "warn" and not self.variant:
             self._refusal = message

@@ -12,8 +12,12 @@ from safecast.judge import OUTCOMES
 
 _LINES_SHOWN, _MOST_GAPS = 8, 100
 _COUNTED = ("right", "remembered")
-Layer = Literal["compiler", "tracing", "kernel"]
-_LAYERS = {"tracing": "traced functions", "kernel": "kinds of kernel calls"}
+Layer = Literal["compiler", "tracing", "kernel", "derivative"]
+_LAYERS = {
+    "tracing": "traced functions",
+    "kernel": "kinds of kernel calls",
+    "derivative": "kinds of derivatives",
+}
 """What is checked beside compiled programs. Only a fault there changes the result's truth."""
 _TOTALS = (
     *(f"{layer}_{verdict}" for layer in _LAYERS for verdict in OUTCOMES),

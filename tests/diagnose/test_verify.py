@@ -59,8 +59,15 @@ def test_a_cure_that_changed_nothing_is_told_apart(command, write, needs_fault):
     assert report["rules_fired"] == [{"rule": NAN_TEST, "changed_result": False}]
 
 
+def test_a_quotient_that_flips_a_ceiling_is_found(command, write, needs_fault):
+    needs_fault("divide-by-constant-visibly")
+    program = "import jax, numpy as np; jax.jit(lambda x: jax.lax.ceil(x / 7))(np.full(3, 21.0))"
+    code, report = command("verify", "--ignore-table", write("ceil.py", program))
+    assert code == 1 and "got 4.0 where 3.0 is right" in report["findings"][0]["detail"]
+
+
 def test_too_little_coverage_does_not_pass(command, write):
-    script = write("lapack.py", "import jax, numpy as np; jax.lax.linalg.qr(np.eye(40) + 1)")
+    script = write("lapack.py", "import jax, numpy as np; jax.lax.linalg.hessenberg(np.eye(9))")
     code, report = command("verify", "--min-coverage", "99", script)
     assert (code, report["findings"]) == (4, [])
     assert 0 < report["coverage"] < 0.99
@@ -145,7 +152,7 @@ def test_what_is_not_judged_is_named_and_the_program_runs_as_ever(python, write)
         "model.py",
         """\
         import sys, jax, jax.numpy as jnp, numpy as np
-        jax.jit(jax.lax.linalg.cholesky)(np.eye(3))
+        jax.jit(jax.lax.linalg.hessenberg)(np.eye(3))
         x = jnp.arange(4.0)
         y = jax.jit(lambda x: x + 1, donate_argnums=0)(x)
         print(__name__, sys.argv[1:], y)
@@ -155,7 +162,7 @@ def test_what_is_not_judged_is_named_and_the_program_runs_as_ever(python, write)
     done = python("-m", "safecast", "verify", script, "--budget", "x")
     assert done.returncode == 3
     assert "__main__ ['--budget', 'x'] [1. 2. 3. 4.]" in done.stdout
-    assert "not judged, in 1 program: custom_call lapack_spotrf" in done.stdout
+    assert "not judged, in 1 program: custom_call lapack_sgehrd" in done.stdout
     assert "The program exited with status 7.\n0 findings" in done.stdout
 
 

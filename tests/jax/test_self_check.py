@@ -419,9 +419,31 @@ def test_a_check_keeps_no_buffer_from_being_donated(by_default, size):
     assert x.is_deleted()
 
 
-def test_lapack_is_named_as_unchecked():
-    result = safecast.verify(jax.jit(jnp.linalg.cholesky), np.eye(3, dtype=np.float32) * 4)
-    assert "LAPACK: unchecked: the plain run calls the same routines" in str(result)
+BF16, E3M4 = jnp.bfloat16, getattr(jnp, "float8_e3m4", jnp.float16)
+SHARED_BY_ALL_COMPILES = {
+    "a conversion that rounds twice": (lambda x: x.astype(BF16), np.int32([33685505]), [33816576]),
+    "a root that rounds twice": (jnp.sqrt, np.array([0.96875], E3M4), [0.96875]),
+    "an op that no other judge knows": (jnp.abs, np.complex64([complex("inf+nanj")]), [np.inf]),
+    "a function between its poles": (
+        lambda x: jax.lax.polygamma(1.0, x).round(1),
+        np.float32([-16.5]),
+        [9.8],
+    ),
+    "a rounding that is left out": (
+        lambda x: (x - x.astype(BF16).astype(x.dtype)).sum(keepdims=True),
+        np.full(4096, 1 + 2**-12, np.float32),
+        [1],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHARED_BY_ALL_COMPILES)
+def test_an_op_with_one_right_answer_gets_it(name):
+    function, x, right = SHARED_BY_ALL_COMPILES[name]
+    if np.allclose(np.float64(jax.jit(function)(x)), right, 1e-3):
+        pytest.skip("this release is right")
+    result = safecast.verify(jax.jit(function), x)
+    assert result.findings and np.allclose(np.float64(result.value), right, 1e-3)
 
 
 @pytest.mark.parametrize(

@@ -378,3 +378,14 @@ def test_a_timeout_within_a_check_reaches_the_program(timeout_signal, monkeypatc
     monkeypatch.setattr("safecast.frameworks.torch.run.kernels.compare", timeout_signal)
     with pytest.raises(TimeoutError):
         normal(4, 4) @ normal(4, 4)
+
+
+def test_an_operand_with_a_lazy_conjugate_is_checked():
+    def if_conjugate(result, left, right):
+        result += left.is_conj()
+
+    x = torch.complex(normal(3, 3), normal(3, 3).T).to(torch.complex128)
+    right = x.conj().resolve_conj() @ x
+    with planted(aten.mm.default, if_conjugate), healing():
+        torch.mm(x, x)
+        torch.testing.assert_close(torch.mm(x.conj(), x), right)

@@ -1,6 +1,7 @@
 """`verify`, `diagnose` and `hunt` on the real PyTorch."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -125,3 +126,44 @@ def test_a_hunt_leaves_the_users_compile_cache_alone(python, tmp_path, monkeypat
     done = python("-m", "safecast", *hunt, "--json", "--out", "o", TMPDIR=str(temporary))
     assert json.loads(done.stdout)["verdicts"]["not judged"] == 0
     assert list(temporary.glob("torchinductor_*/*/*.so")) == []
+
+
+MISTRACED = """
+import torch
+from torch._dynamo.output_graph import OutputGraph
+
+create = OutputGraph.create_proxy
+OutputGraph.create_proxy = lambda self, kind, target, *rest, **options: create(
+    self, kind, "neg" if target == "abs" else target, *rest, **options
+)
+calls = []
+
+@torch.compile(backend="eager")
+def step(x):
+    calls.append(1)
+    y = x.cos().abs()
+    return y + 1
+
+@torch.compile(backend="eager")
+def broken(x):
+    x = x + 1
+    torch._dynamo.graph_break()
+
+step(torch.rand(4)), broken(torch.ones(2))
+assert len(calls) == 1
+"""
+
+
+def test_a_fault_of_the_tracing_is_found_at_its_op_and_line(command, write, tmp_path):
+    script = write("mistraced.py", MISTRACED)
+    code, report = command("verify", script)
+    (finding,) = report["findings"]
+    assert (code, report["returncode"]) == (1, 0)
+    assert (finding["seen_in"], finding["ops"]) == ("tracing", ["abs"])
+    assert (
+        ".abs()"
+        in Path(script).read_text().splitlines()[int(finding["lines"][0].split(":")[-1]) - 1]
+    )
+    assert "its tracing, as it has a graph break" in [x["reason"] for x in report["not_judged"]]
+    code, report = command("diagnose", "--out", str(tmp_path / "out"), script)
+    assert (code, report["verdict"], report["faults"][0]["ops"]) == (1, "no remedy", ["abs"])

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import safecast
+from safecast.self_check.budget import BUDGET
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 pytestmark = [
@@ -283,3 +284,17 @@ def test_a_check_undoes_nothing_that_a_signal_handler_does(timeout_signal, monke
     traced(count)(ramp())
     assert vars(state) == {"calls": 1, "must_stop": True}
     assert "traced functions: 1 right" in summary()
+
+
+def test_the_second_call_is_checked_though_the_budget_is_spent():
+    safecast.uninstall()
+    checked = []
+    safecast.install(on_event=checked.append)
+    (step := traced(lambda x: x + 1))(ramp())
+    BUDGET.spend(100)
+    checked.clear()
+    try:
+        step(ramp())
+    finally:
+        BUDGET._start_anew()
+    assert [event.verdict for event in checked if event.kind == "checked"] == ["right"]

@@ -18,10 +18,9 @@ from safecast.frameworks.jax.ir.graph import Graph
 from safecast.frameworks.jax.ir.ops import all_ops, body_ops
 from safecast.frameworks.jax.recording import forms
 from safecast.frameworks.jax.run import comparison
-from safecast.frameworks.jax.run.judge import Evaluator, PlainEvaluator, narrowed
+from safecast.frameworks.jax.run.judge import Evaluator, PlainEvaluator, exact_quotients, narrowed
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.lowered import main_of
-from safecast.frameworks.jax.run.numpy_runner import exact_quotients
 from safecast.frameworks.jax.run.plain_run import PlainRun
 from safecast.frameworks.jax.run.program import Block, Op
 from safecast.frameworks.jax.run.roundings import Rounding

@@ -16,6 +16,7 @@ from safecast.frameworks.jax.run.judge import (
     PlainEvaluator,
     Rounding,
     TooSlow,
+    exact_quotients,
     is_known,
     is_quick,
     rejected,
@@ -25,12 +26,8 @@ from safecast.frameworks.jax.run.judge import (
 from safecast.frameworks.jax.run.judge.bounded import (
     Bounded,
     is_narrow,
-    is_representable,
-    precision_of,
-    settled,
 )
 from safecast.frameworks.jax.run.lowered import Lowered
-from safecast.frameworks.jax.run.program import Op
 from safecast.frameworks.jax.run.worker import compare
 from safecast.judge import Case, Verdict
 from safecast.self_check.limits import Limits
@@ -61,7 +58,7 @@ class NumpyRunner:
 
     def flips(self, inputs: Arrays, outputs: Arrays) -> Verdict | None:
         """Convicts a result that is off by more than last places, though nothing before it had to
-        round. XLA may divide by way of a reciprocal, but `ceil(21 / 7)` must be 3."""
+        round."""
         try:
             expected = self._evaluate(inputs, _QUICK_SECONDS, exact_quotients)
         except (Inconclusive, TooSlow):
@@ -101,16 +98,3 @@ class NumpyRunner:
 
 def _refuse(op: Any, _: object) -> None:
     raise Inconclusive(f"the judge lacks {op.label}")
-
-
-def exact_quotients(op: Op, result: Bounded, dtype: str) -> Bounded:
-    if op.name != "divide" or result.radius is None or result.value.dtype.kind != "f":
-        return result
-    # Any more than the op's own two last places was carried over from its operands.
-    is_own = result.radius <= 2.001 * precision_of(dtype).eps * np.abs(result.value)
-    is_exact = (
-        is_own
-        & is_representable(result.value, dtype)
-        & (dtype != "float64" or result.value % 1 == 0)
-    )
-    return settled(result.value, np.where(is_exact, 0, result.radius))

@@ -19,9 +19,12 @@ from safecast.frameworks.jax.run.judge import (
     Evaluator,
     Rounding,
     TooSlow,
+    exact_quotients,
     is_known,
     narrowed,
     rejected,
+    unconfirmed_count,
+    without_flips,
 )
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.program import Block, BlockCase, Op, Value, arguments_of, lone
@@ -174,7 +177,14 @@ class Worker:
         if LONG_LOOP in judgement.unjudged.values():
             return judgement.expected
         patient = replace(self, loop_seconds=min(self.loop_seconds, 0.1 + 4 * judgement.seconds))
-        return narrowed(judgement.expected, outputs, lambda r: patient.judge(case, (), r).expected)
+        bounds = narrowed(
+            judgement.expected, outputs, lambda r: patient.judge(case, (), r).expected
+        )
+        divides = any(op.name == "divide" for op in case.program.walk())
+        if divides and judgement.seconds < 1 and any(map(unconfirmed_count, bounds, outputs)):
+            strict = patient.judge(case, (), exact_quotients).expected
+            return list(map(without_flips, bounds, strict, outputs))
+        return bounds
 
     def values(self, case: BlockCase) -> dict[Value, Array]:
         """Of the inputs and of all that the top level computes."""

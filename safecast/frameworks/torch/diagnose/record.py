@@ -16,6 +16,7 @@ import torch
 from safecast.diagnose.recorder import ProgramHandle, Recorder
 from safecast.diagnose.recording import COMPILING
 from safecast.frameworks.torch import devices, private, tap
+from safecast.frameworks.torch.diagnose import derivatives
 from safecast.frameworks.torch.ir.calls import flattened, op_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.private_frames import Trace
@@ -68,6 +69,8 @@ def _busy(
 def attach(recorder: Recorder) -> None:
     tap.attach(functools.partial(_compile, recorder), recorder.skip_program, recorder.devices)
     tap.attach_to_frames(functools.partial(_record_frame, recorder))
+    if private.CPU_KEY == "CPU":
+        derivatives.attach(recorder)
     if hasattr(private.DispatchMode, "ignore_compile_internals"):
         KernelTap(recorder).__enter__()
     else:  # Dynamo would compile nothing under it

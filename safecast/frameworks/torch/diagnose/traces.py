@@ -67,4 +67,4 @@ class RecordedFrame:
         judge, outline = self._judge, pickle.dumps(Program((), steps, ()))
         setup = {"device": judge.device.type}
         program = RecordedProgram("torch", judge.name, judge.line, outline, setup)
-        self._recorder.note_tracing(program, call, verdict)
+        self._recorder.note_verdict(program, call, "tracing", verdict)

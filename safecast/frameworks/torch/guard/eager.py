@@ -152,7 +152,7 @@ def signature_of(arguments: tuple[Any, ...], options: Arguments) -> tuple[Any, .
         if type(x) is list:
             parts.append(tuple(x))
         elif isinstance(x, torch.Tensor):
-            parts.append((x.dtype, x.shape, x.stride()))
+            parts.append((x.dtype, x.shape, x.stride(), x.is_conj() or x.is_neg()))
         else:
             parts.append(x)
     return tuple(parts)

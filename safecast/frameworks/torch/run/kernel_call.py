@@ -19,7 +19,7 @@ from safecast.frameworks.torch.run import kernels, residuals
 from safecast.frameworks.torch.run.arithmetic import is_inexact
 from safecast.frameworks.torch.run.comparison import Difference
 from safecast.frameworks.torch.run.memory import limits_on
-from safecast.frameworks.torch.run.snapshot import is_ordinary, wide
+from safecast.frameworks.torch.run.snapshot import can_copy, is_ordinary, wide
 from safecast.frameworks.torch.run.written_out import FORMULAS, LAST_RESORTS
 from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict
 
@@ -73,7 +73,7 @@ def has_route(name: str, given: Arguments) -> bool:
         is_square = given["query"].shape[2] == given["key"].shape[2]
         if given["dropout_p"] or (given["is_causal"] and not is_square):
             return False
-    if not all(is_ordinary(x) and x.numel() for x in tensors):
+    if not all(can_copy(x) and x.numel() for x in tensors):
         return False
     if any(is_inexact(x) and x.itemsize < 2 for x in tensors):
         return False
@@ -83,7 +83,12 @@ def has_route(name: str, given: Arguments) -> bool:
 
 def _is_plain(given: Arguments) -> bool:
     tensors = filter(torch.is_tensor, given.values())
-    return all(x.dtype == wide(x.dtype) and x.is_contiguous() for x in tensors)
+    return all(x.dtype == wide(x.dtype) and _is_laid_out(x) for x in tensors)
+
+
+def _is_laid_out(x: Any) -> bool:
+    """Without gaps, and without a lazy sign or conjugate."""
+    return bool(x.is_contiguous()) and is_ordinary(x)
 
 
 def _as_cast(name: str, given: Arguments) -> Arguments:
@@ -192,7 +197,7 @@ class KernelCall:
 
     @property
     def routes(self) -> list[str]:
-        has_gaps = not all(x.is_contiguous() for x in self._given.values() if torch.is_tensor(x))
+        has_gaps = not all(_is_laid_out(x) for x in self._given.values() if torch.is_tensor(x))
         return [CONTIGUOUS] * has_gaps + [EXACT]
 
     def _exact(self, given: Arguments, seed: int = 0) -> Sequence[Any]:

@@ -192,7 +192,8 @@ def kind_of(value: Any) -> Any:
     """Of an argument: what may send a kernel down another path."""
     if torch.is_tensor(value):
         order = sorted(range(value.dim()), key=value.stride().__getitem__)
-        return value.dtype, value.numel().bit_length(), value.is_contiguous(), *order
+        layout = value.is_contiguous(), value.is_conj(), value.is_neg(), *order
+        return value.dtype, value.numel().bit_length(), *layout
     if type(value) is float:
         return value > 0, value < 0
     return min(value, 4) if type(value) is int else str(value)

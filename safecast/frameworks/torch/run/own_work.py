@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 class _Thread(threading.local):
     is_at_own_work = False
+    is_checking_kernel = False
+    """Then not even a convicted kernel is rerouted."""
 
 
 THREAD = _Thread()

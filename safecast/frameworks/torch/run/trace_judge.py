@@ -100,14 +100,14 @@ class TraceJudge:
 
 
 class _Log(dict[int, Statement]):
-    """An arithmetic that notes, by a hash of each result, the first op that gave it."""
+    """An arithmetic that notes, by a hash of each op and its result, where that first ran."""
 
     def __call__(self, op: Operator, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         result = plainly(op, args, options)
         if not (op.is_view or "empty" in op_name(op)):
             for x in filter(torch.is_tensor, flattened([result])):
                 data = x.detach().resolve_conj().resolve_neg().cpu().flatten().contiguous()
-                key = hash(data.clone().view(torch.uint8).numpy().tobytes())
+                key = hash((op_name(op), data.clone().view(torch.uint8).numpy().tobytes()))
                 self.setdefault(key, Statement(op_name(op), "", line=calling_line()))
         return result
 

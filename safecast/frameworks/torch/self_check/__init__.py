@@ -1,10 +1,11 @@
-"""The self-check for PyTorch has three layers, each held to a reference that does not share it.
+"""The self-check for PyTorch has four layers, each held to a reference that does not share it.
 
 | module | checks | against |
 |---|---|---|
 | `frames` | what Dynamo has traced | the user's own function |
 | `graphs` | what Inductor has compiled | Dynamo's graph, op by op |
 | `kernels` | ATen's and its libraries' kernels | float64, a formula or a residual |
+| `derivatives` | autograd's formulas | finite differences |
 """
 
 from __future__ import annotations
@@ -18,13 +19,14 @@ from safecast.adapter import Detach
 from safecast.frameworks.torch import tap
 from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.private_frames import Trace
+from safecast.frameworks.torch.self_check.derivatives import watched_derivatives
 from safecast.frameworks.torch.self_check.kernels import KernelWatch
 from safecast.self_check.check import SelfCheck
 
 
 def check_programs(self_check: SelfCheck) -> Detach:
     with contextlib.ExitStack() as undo:
-        undo.callback(KernelWatch(self_check).attach())
+        undo.callback(KernelWatch(self_check).attach(watched_derivatives))
         compile = functools.partial(_compile, self_check)
         undo.callback(tap.attach(compile, self_check.count_unchecked, self_check.guard.devices))
         undo.callback(tap.attach_to_frames(functools.partial(_check_frame, self_check)))

@@ -12,7 +12,7 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,7 @@ from safecast.guard.settings import why_unguarded
 from safecast.judge import RIGHT
 from safecast.self_check.budget import BUDGET
 from safecast.self_check.check import ProgramCheck, SelfCheck, Variants
+from safecast.self_check.result import Layer
 from safecast.self_check.schedule import REST_SECONDS, SAMPLED_CALLS
 
 # Not the four basic operations: a number that is given to them would lose digits on its way.
@@ -61,7 +62,7 @@ _WATCHED = (
 )
 _ON_CUDA = ("upsample_nearest2d",)
 """For their indices of 32 bits."""
-_CALL_SECONDS = 8e-6
+CALL_SECONDS = 8e-6
 """What the way through Python adds, outside of what is timed here."""
 _SECONDS_OF_A_CHECK, _SECONDS_OF_A_BYTE = 3e-4, 2e-9
 _WINDOW_SECONDS = 0.02
@@ -72,11 +73,10 @@ _SAMPLING_SHARE = 0.25
 """Of the budget, for checking the same kinds again."""
 _MOST_KINDS, _MOST_SIGNATURES = 256, 1024
 """For each op."""
-_thread = threading.local()
 
 
 @dataclass(eq=False)
-class _Kind:
+class Kind:
     check: ProgramCheck
     seconds: float
     """What its next check is likely to take."""
@@ -95,13 +95,13 @@ class KernelWatch:
         self.round_seconds = 0.0
         """What it takes to check each kind once."""
         self.is_resting = self._is_over = False
-        self._ops: list[_WatchedOp] = []
+        self._ops: list[WatchedOp] = []
         self._alarm, self._lock = Alarm(self.wake), threading.Lock()
         self._since = self._wake = _clock.now()
         self._allowance = 0.0
         """What the ops that stay in sight may cost during this rest."""
 
-    def attach(self) -> Detach:
+    def attach(self, more_ops: Callable[[KernelWatch], Iterable[WatchedOp]]) -> Detach:
         count_unchecked = functools.partial(self.self_check.count_unchecked, layer="kernel")
         if private.CPU_KEY != "CPU":
             count_unchecked("eager kernels", "that takes torch 2.9")
@@ -109,12 +109,13 @@ class KernelWatch:
         if reason := why_unguarded("cuda", guarded := self.self_check.guard.devices):
             private.at_cuda_start(lambda: count_unchecked("each eager kernel", reason, "cuda"))
         self._ops = [
-            _WatchedOp(self, device, op, pure)
+            WatchedOp(self, device, op, pure)
             for device in filter(private.key_of, guarded)
             for name in (*_WATCHED, *_ON_CUDA * (device == "cuda"))
             for op, pure in forms_of(name, device)
             if private.has_own_kernel(op)
         ]
+        self._ops += more_ops(self)
         unwrap = on_risky_extension(self._give_way_to)
         with self.gate.while_others_rest():  # else it is a risk taken once, as for a rule
             self._set(self._ops)
@@ -149,7 +150,7 @@ class KernelWatch:
             self.is_resting = True
             self._sleep(may_change)
 
-    def _cheapest(self) -> list[_WatchedOp]:
+    def _cheapest(self) -> list[WatchedOp]:
         """Of the ops in sight, as many as leave half of the share. Their count starts anew."""
         now, kept = _clock.now(), []
         allowed, self._since = BUDGET.looking_share / 2 * (now - self._since), now
@@ -185,7 +186,7 @@ class KernelWatch:
             self._lock.release()
             BUDGET.spend(min(_clock.now(), paid_until) - start)
 
-    def _set(self, ops: list[_WatchedOp]) -> None:
+    def _set(self, ops: list[WatchedOp]) -> None:
         for op in self._ops:
             op.set_in_sight(op in ops and not self._is_over)
         DISPATCHER.unregister_idle()
@@ -205,15 +206,17 @@ class KernelWatch:
                 DISPATCHER.unregister_idle()
 
 
-class _WatchedOp:
+class WatchedOp:
     """`pure` is the form of the op that returns new tensors."""
 
+    layer: Layer = "kernel"
+
     def __init__(self, watch: KernelWatch, device: str, op: Operator, pure: Operator) -> None:
-        self._device = device
+        self._device, self._key = device, device.upper()
         self._watch, self._op, self._pure, self._name = watch, op, pure, op_name(pure)
-        self._by_signature: dict[Any, _Kind | None] = {}
+        self._by_signature: dict[Any, Kind | None] = {}
         self._takes_numbers = takes_numbers(op)
-        self._kinds: dict[Any, _Kind] = {}
+        self._kinds: dict[Any, Kind] = {}
         self.seconds = 0.0
         """Spent on looking at its calls since the watch last rested."""
         self.is_convicted = self.is_in_sight = False
@@ -221,22 +224,22 @@ class _WatchedOp:
     def set_in_sight(self, is_in_sight: bool) -> None:
         if is_in_sight != self.is_in_sight:
             self.is_in_sight = is_in_sight
-            DISPATCHER.watch((self._op, self._device.upper()), self._call if is_in_sight else None)
+            DISPATCHER.watch((self._op, self._key), self._call if is_in_sight else None)
             for kind in () if is_in_sight else self._kinds.values():
                 kind.check.enter_fast_path()
 
     def _call(self, kernel: Function, keys: Any, arguments: Any, options: Any) -> Any:
         watch, start = self._watch, _clock.now()
-        if hasattr(_thread, "is_checking") or (THREAD.is_at_own_work and not self.is_convicted):
+        if THREAD.is_checking_kernel or (THREAD.is_at_own_work and not self.is_convicted):
             return kernel(keys, *arguments, **options)
         if watch.gate.closed:
             watch.gate.wait()
         if (kind := self._kind_of(arguments, options)) is None:
-            result, seconds = kernel(keys, *arguments, **options), _CALL_SECONDS
+            result, seconds = kernel(keys, *arguments, **options), CALL_SECONDS
         elif kind.route or kind.check.program.verdict == "wrong" or self._is_due(kind, arguments):
             return self._checked(kind, kernel, keys, arguments, options)
         else:
-            seconds = _CALL_SECONDS + _clock.now() - start
+            seconds = CALL_SECONDS + _clock.now() - start
             result, start = kernel(keys, *arguments, **options), _clock.now()
             if self._op is self._pure and kind.lookout.sees_in(result) and not BUDGET.is_paused:
                 with self._checking():
@@ -248,7 +251,7 @@ class _WatchedOp:
         watch.pay(seconds)
         return result
 
-    def _kind_of(self, arguments: Any, options: Any) -> _Kind | None:
+    def _kind_of(self, arguments: Any, options: Any) -> Kind | None:
         signature = signature_of(arguments, options)
         if signature not in self._by_signature:
             if len(self._by_signature) >= _MOST_SIGNATURES:
@@ -256,25 +259,32 @@ class _WatchedOp:
             self._by_signature[signature] = self._find_kind(arguments, options)
         return self._by_signature.get(signature)
 
-    def _find_kind(self, arguments: Any, options: Any) -> _Kind | None:
+    def _find_kind(self, arguments: Any, options: Any) -> Kind | None:
         given = self._inputs(arguments, options)
         key = tuple(map(kind_of, flattened(given.values())))
-        if key not in self._kinds and len(self._kinds) < _MOST_KINDS:
-            check = self._watch.self_check.program(
-                None, self._name, None, 1, layer="kernel", device=self._device
-            )
-            self._kinds[key] = _Kind(check, _SECONDS_OF_A_CHECK)
-            if kernel_call.has_route(self._name, given):
-                self._kinds[key].seconds += _SECONDS_OF_A_BYTE * kernel_call.bytes_for(
-                    self._name, given
-                )
-                self._watch.round_seconds += self._kinds[key].seconds
-            else:
-                check.report_unchecked("it has no independent route")
-        kind = self._kinds.get(key)
+        if not (kind := self._kinds.get(key)):
+            has_route = kernel_call.has_route(self._name, given)
+            size = kernel_call.bytes_for(self._name, given) if has_route else None
+            kind = self._add_kind(key, self._name, size)
         return None if kind is None or kind.check.is_over else kind
 
-    def _is_due(self, kind: _Kind, arguments: Any) -> bool:
+    def _add_kind(self, key: Any, name: str, size: int | None) -> Kind | None:
+        """`size` is of the bytes that a check goes through, and None if there can be none."""
+        if len(self._kinds) >= _MOST_KINDS:
+            return None
+        check = self._watch.self_check.program(
+            None, name, None, 1, layer=self.layer, device=self._device
+        )
+        kind = self._kinds[key] = Kind(
+            check, _SECONDS_OF_A_CHECK + _SECONDS_OF_A_BYTE * (size or 0)
+        )
+        if size is None:
+            check.report_unchecked("it has no independent route")
+        else:
+            self._watch.round_seconds += kind.seconds
+        return kind
+
+    def _is_due(self, kind: Kind, arguments: Any) -> bool:
         self_check = self._watch.self_check
         kind.calls += 1
         kind.check.count_call()
@@ -289,7 +299,7 @@ class _WatchedOp:
         return _clock.now() > kind.wake and BUDGET.is_turn_of(self._watch, kind.seconds)
 
     def _checked(
-        self, kind: _Kind, kernel: Function, keys: Any, arguments: Any, options: Any
+        self, kind: Kind, kernel: Function, keys: Any, arguments: Any, options: Any
     ) -> Any:
         kind.check.refuse_if_wrong()
         call = None
@@ -330,10 +340,9 @@ class _WatchedOp:
             given["dtype"] = given["dtype"] or given["out"].dtype
         return {name: x for name, x in given.items() if name not in outs}
 
-    def _judge(self, kind: _Kind, call: KernelCall, result: Any) -> None:
+    def _judge(self, kind: Kind, call: KernelCall, result: Any) -> None:
         devices.wait_for(call.device)  # earlier work, which the budget need not pay for
-        watch, start = self._watch, _clock.now()
-        results, is_thorough = flattened([result]), watch.self_check.is_thorough
+        results, is_thorough = flattened([result]), self._watch.self_check.is_thorough
 
         def is_right(route: str) -> bool:
             return route == kernel_call.EXACT or call.judge(call.results_by(route), True) == RIGHT
@@ -342,13 +351,19 @@ class _WatchedOp:
             kind.route = route
             call.heal(result, route)
 
-        try:
+        with self._accounting(kind):
             cures = Variants(call.routes, is_right, use, call.results_by)
             kind.check.judge(
                 [lambda: call.judge(results, is_thorough)],
                 cures,
                 repeats=lambda: self._op is not self._pure or call.repeats(results),
             )
+
+    @contextlib.contextmanager
+    def _accounting(self, kind: Kind) -> Iterator[None]:
+        watch, start = self._watch, _clock.now()
+        try:
+            yield
         finally:
             self.is_convicted |= kind.check.program.verdict == "wrong"
             seconds, kind.checks = _clock.now() - start, kind.checks + 1
@@ -356,14 +371,19 @@ class _WatchedOp:
             share = _SAMPLING_SHARE * BUDGET.share
             round_length = watch.round_seconds / share if share else math.inf
             kind.seconds, kind.wake = seconds, start + max(REST_SECONDS, round_length)
-            if not (is_thorough and kind.checks == 1):
+            if not (watch.self_check.is_thorough and kind.checks == 1):
                 BUDGET.spend(seconds)
 
     @contextlib.contextmanager
     def _checking(self) -> Iterator[None]:
-        _thread.is_checking = True
+        with self._pausing(), private.unobserved():
+            yield
+
+    @contextlib.contextmanager
+    def _pausing(self) -> Iterator[None]:
+        before, THREAD.is_checking_kernel = THREAD.is_checking_kernel, True
         try:
-            with handlers_errors_pass(), private.unobserved():
+            with handlers_errors_pass():
                 yield
         finally:
-            del _thread.is_checking
+            THREAD.is_checking_kernel = before

@@ -12,7 +12,7 @@ roundings falling other ways, then gives a narrower one.
 
 from safecast.frameworks.jax.run.judge.bounded import Bounded, is_inexact
 from safecast.frameworks.jax.run.judge.closeness import rejected, unconfirmed_count
-from safecast.frameworks.jax.run.judge.ensemble import narrowed
+from safecast.frameworks.jax.run.judge.ensemble import exact_quotients, narrowed, without_flips
 from safecast.frameworks.jax.run.judge.evaluator import (
     LONG_LOOP,
     Evaluator,
@@ -31,6 +31,7 @@ __all__ = [
     "PlainEvaluator",
     "Rounding",
     "TooSlow",
+    "exact_quotients",
     "is_inexact",
     "is_known",
     "is_quick",
@@ -38,5 +39,6 @@ __all__ = [
     "rejected",
     "taken_branch",
     "unconfirmed_count",
+    "without_flips",
     "work_of",
 ]

@@ -13,7 +13,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from safecast.frameworks.jax.run.judge.bounded import Bounded, is_inexact, precision_of
+from safecast.frameworks.jax.run.judge.bounded import (
+    Bounded,
+    is_inexact,
+    is_representable,
+    precision_of,
+    settled,
+)
 from safecast.frameworks.jax.run.judge.closeness import TOLERANCE, rejected, scale_of
 from safecast.frameworks.jax.run.judge.evaluator import Rounding
 from safecast.frameworks.jax.run.literals import Array, numpy_dtype
@@ -103,3 +109,28 @@ def narrowed(
                 spread = np.nan_to_num(np.asarray(gaps)[moved], nan=np.inf).max(initial=0)
                 shares[position] = max(shares[position], TOLERANCE.margin * float(spread))
         return list({**dict(enumerate(expected)), **suspects()}.values())
+
+
+def exact_quotients(op: Op, result: Bounded, dtype: str) -> Bounded:
+    """XLA may divide by way of a reciprocal, but `ceil(21 / 7)` must be 3."""
+    if op.name != "divide" or result.radius is None or result.value.dtype.kind != "f":
+        return result
+    # Any more than the op's own two last places was carried over from its operands.
+    is_own = result.radius <= 2.001 * precision_of(dtype).eps * np.abs(result.value)
+    is_exact = (
+        is_own
+        & is_representable(result.value, dtype)
+        & (dtype != "float64" or result.value % 1 == 0)
+    )
+    return settled(result.value, np.where(is_exact, 0, result.radius))
+
+
+def without_flips(bound: Bounded, strict: Bounded, got: Array) -> Bounded:
+    """The bound of an evaluation with `exact_quotients`, wherever `got` is grossly outside it."""
+    share = TOLERANCE.least_share if is_inexact(got.dtype.name) else 0
+    radius = strict.slack + (share * scale_of(strict)(strict.value) if share else 0)
+    is_flipped = Bounded(strict.value, np.asarray(radius)).rejects(got)
+    if not is_flipped.any():
+        return bound
+    value = np.where(is_flipped, strict.value, bound.value)
+    return Bounded(value, np.where(is_flipped, strict.slack, bound.slack))

@@ -184,18 +184,19 @@ class Evaluator:
             and not any(is_inexact(v.type.dtype) for v in (*inputs, *op.results))
         ):
             return list(map(Bounded.exactly, guesses))
-        verdict = None
+        verdict: Verdict | None = None
+        expected: Sequence[Bounded] = ()
         if guesses and lapack.routine_of(op):
             given = dict(zip(inputs, arrays, strict=True))
             verdict, expected = lapack.examine(op, given, guesses, self._run_alone)
             earlier = self.routines.setdefault(op, verdict)
             if not earlier.is_wrong and verdict.outcome != "unchecked":
                 self.routines[op] = verdict
-            if verdict.is_wrong:
-                return list(expected)
         if verdict != RIGHT:
             self.unjudged[op] = op.label
             self.foreign_work[self._top] += work_of(op)
+        if expected:
+            return list(expected)
         if guesses is None:
             return [Bounded.unknown(result.type) for result in op.results]
         return [Bounded.unknown(type_of_array(guess), guess) for guess in guesses]

@@ -26,9 +26,8 @@ Options = Mapping[str, str]
 Equations = Iterator[tuple[Sequence[Array], Array]]
 """The factors of a product, and what that product must be."""
 
-TWIN_DTYPES = {
-    "float32": "float64", "float64": "float32", "complex64": "complex128", "complex128": "complex64",
-}  # fmt: skip
+TWIN_DTYPES = {"float32": "float64", "complex64": "complex128"}
+TWIN_DTYPES |= {wide: narrow for narrow, wide in TWIN_DTYPES.items()}
 _TWIN_PREFIXES = dict(zip("sdcz", "dszc", strict=True))
 _TARGET = re.compile(r"lapack_([sdcz])(\w+)")
 _TOLERANCE = TOLERANCES["cpu"]["float64 kernel"]
@@ -55,7 +54,7 @@ def twin_target(target: str) -> str:
 def examine(
     op: Op, given: Mapping[Value, Array], results: Sequence[Array], run_alone: RunAlone
 ) -> Examination:
-    """A residual convicts only if the twin routine shows that the dtype can hold a better answer."""
+    """A residual convicts only if the twin routine shows that the dtype holds a better answer."""
     operands, dtype = [given[x] for x in op.operands], op.operands[0].type.dtype
     if not op.word("call_target_name").endswith("_ffi") or routine_of(op)[1:] not in _EQUATIONS:
         return Examination(Verdict("unchecked", "no equation is known for it"))
@@ -95,7 +94,7 @@ def _flushed(x: Array) -> Array:
 
 def _near(x: Array) -> Bounded:
     if not is_inexact(x.dtype.name):
-        return Bounded.unknown(TensorType(x.dtype.name, x.shape), x)
+        return Bounded.exactly(x)
     radius = _TOLERANCE.least_share * np.abs(x[np.isfinite(x)]).max(initial=0)
     return Bounded(Bounded.exactly(x).value, np.full(x.shape, radius, np.float64))
 

@@ -1,0 +1,56 @@
+"""In the user's process: judges autograd's formulas, which lie above the kernels it records."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import pickle
+from typing import Any
+
+from safecast.diagnose.recorder import Recorder
+from safecast.diagnose.recording import RecordedProgram
+from safecast.frameworks.torch import private_autograd
+from safecast.frameworks.torch.guard.dispatcher import DISPATCHER
+from safecast.frameworks.torch.ir.calls import op_name
+from safecast.frameworks.torch.private import Function, Operator
+from safecast.frameworks.torch.run import derivative_call
+from safecast.frameworks.torch.run.derivative_call import DerivativeCall
+from safecast.frameworks.torch.run.own_work import THREAD
+from safecast.frameworks.torch.run.program import Program, Statement
+from safecast.guard.user_line import calling_line
+from safecast.judge import RIGHT, Verdict
+
+
+def attach(recorder: Recorder) -> None:
+    for op in derivative_call.watched_ops():
+        watcher = functools.partial(_look, recorder, op, collections.Counter())
+        DISPATCHER.watch((op, private_autograd.KEY), watcher)
+
+
+def _look(
+    recorder: Recorder,
+    op: Operator,
+    calls: collections.Counter[Any],
+    kernel: Function,
+    keys: Any,
+    arguments: Any,
+    options: Any,
+) -> Any:
+    if private_autograd.is_overridden(op):
+        return (private_autograd.hidden_kernel(op) or kernel)(keys, *arguments, **options)
+    found = None if THREAD.is_checking_kernel else derivative_call.mode_of(arguments)
+    result = kernel(keys, *arguments, **options)
+    if not found:
+        return result
+    calls[key := derivative_call.kind_of_call(arguments, options, *found)] += 1
+    if recorder.is_sampled(calls[key]):
+        verdict = Verdict("unchecked", "it cannot be taken by finite differences")
+        with contextlib.suppress(Exception):  # the user's program must go on as it would have
+            verdict = DerivativeCall(op, arguments, options, *found).judge(result, True)[0]
+        if verdict != RIGHT:
+            outline = pickle.dumps(Program((), (Statement(op_name(op), ""),), ()))
+            name = f"the {found[0]} of {op_name(op)}"
+            program = RecordedProgram("torch", name, calling_line(), outline, {"device": "cpu"})
+            recorder.note_verdict(program, calls[key], "derivative", verdict)
+    return result

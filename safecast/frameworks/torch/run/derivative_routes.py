@@ -1,0 +1,103 @@
+"""Other ways to the derivatives of one op, which do without its own formula.
+
+A function here takes the differentiated operands, and gives the differentiable results. No route
+branches on a value, so each works under `torch.func` too.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import forward_ad
+
+Tensors = Sequence[Any]
+Function = Callable[..., Tensors]
+
+PARTS, FORWARD_MODE, DIFFERENCES = "its parts", "forward mode", "finite differences"
+STEP = 1e-6
+NOISE = 1e-13
+"""Of a result, relative to its largest element."""
+_BEND = 1e-4
+
+
+class Change(NamedTuple):
+    """Of one result, as its operands move."""
+
+    size: Any
+    """NaN where it is not smooth, since a derivative at a kink is a convention."""
+    doubt: Any
+
+
+def largest(x: Any) -> Any:
+    return x.detach().abs().nan_to_num(0, 0, 0).max() if x.numel() else 0
+
+
+def changes(function: Function, operands: Tensors, moves: Tensors) -> list[Change]:
+    """From one move back, and from two ahead. The two differ at a kink, and at a jump."""
+    pairs, found = list(zip(operands, moves, strict=True)), []
+    runs = (function(*(x + steps * move for x, move in pairs)) for steps in (-1, 0, 2))
+    for behind, here, ahead in zip(*runs, strict=True):
+        left, right, noise = here - behind, (ahead - here) / 2, NOISE * largest(here)
+        size, bend = (2 * left + right) / 3, (right - left).abs()
+        is_smooth = (bend <= _BEND * size.abs() + noise) & size.isfinite()
+        found.append(Change(torch.where(is_smooth, size, torch.nan), bend + noise))
+    return found
+
+
+def scale_of(x: Any) -> Any:
+    """For each element, a size that is small beside both its own and that of a curve's bends."""
+    size = x.detach().abs().nan_to_num(0, 0, 0)
+    size = torch.minimum(size, size.sqrt())
+    typical = size.mean()
+    return torch.where(size > 0, size, torch.where(typical > 0, typical, 1))
+
+
+def tangents_by_duals(function: Function, operands: Tensors, directions: Tensors) -> Tensors:
+    results = function(*map(forward_ad.make_dual, operands, directions))
+    pairs = map(forward_ad.unpack_dual, results)
+    return [torch.zeros_like(y) if tangent is None else tangent for y, tangent in pairs]
+
+
+def tangents_by_differences(function: Function, operands: Tensors, directions: Tensors) -> Tensors:
+    pairs = list(zip(operands, directions, strict=True))
+    rates = (v.detach().abs().amax() / scale_of(x).mean() for x, v in pairs)
+    step = STEP / functools.reduce(torch.maximum, rates).clamp(min=1e-300)
+    return [x.size / step for x in changes(function, operands, [step * v for v in directions])]
+
+
+def gradients_by_autograd(function: Function, operands: Tensors, cotangents: Tensors) -> Tensors:
+    found: Tensors = torch.func.vjp(function, *operands)[1](list(cotangents))
+    return found
+
+
+def gradients_by_tangents(function: Function, operands: Tensors, cotangents: Tensors) -> Tensors:
+    """Tangents are linear in their directions, and the transpose of that map is the gradient."""
+
+    def tangents(*directions: Any) -> Any:
+        return torch.func.jvp(function, tuple(operands), directions)[1]
+
+    return gradients_by_autograd(tangents, list(map(torch.zeros_like, operands)), cotangents)
+
+
+def gradients_by_differences(
+    function: Function, operands: Tensors, cotangents: Tensors, is_pointwise: bool
+) -> Tensors:
+    def weighed(position: int, move: Any) -> list[Any]:
+        """How much each element of each result changes the loss."""
+        moves = [move if n == position else 0 for n in range(len(operands))]
+        pairs = zip(changes(function, operands, moves), cotangents, strict=True)
+        return [torch.where(u == 0, 0, change.size * u) for change, u in pairs]
+
+    def gradient(position: int, x: Any) -> Any:
+        steps = STEP * scale_of(x)
+        if is_pointwise:
+            return sum(part.sum_to_size(x.shape) for part in weighed(position, steps)) / steps
+        places = torch.arange(x.numel(), device=x.device).view(x.shape)
+        units = (places == n for n in range(x.numel()))
+        sums = [sum(part.sum() for part in weighed(position, unit * steps)) for unit in units]
+        return torch.stack(sums).view(x.shape) / steps
+
+    return [gradient(position, x) for position, x in enumerate(operands)]
