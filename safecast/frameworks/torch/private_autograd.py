@@ -47,6 +47,11 @@ def plain_values(tensor: Any) -> Any:
     return inner if axis < 0 else inner.select(axis, 0)
 
 
+def has_tangent(tensor: Any) -> bool:
+    with torch._C._DisableTorchDispatch():  # a mode would see a view being made
+        return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def forward_depth() -> int:
     """How many calls of `torch.func.jvp` this thread is within."""
     stack = _functorch.get_interpreter_stack() or ()

@@ -90,8 +90,9 @@ def mode_of(arguments: Sequence[Any]) -> tuple[Mode, tuple[int, ...]] | None:
         is_ordinary(x) and x.is_cpu for x in map(private_autograd.innermost, tensors.values())
     ):
         return None
-    pairs = ((n, forward_ad.unpack_dual(x).tangent) for n, x in tensors.items() if is_dual)
-    if moving := tuple(n for n, tangent in pairs if tangent is not None):
+    if moving := tuple(
+        n for n, x in tensors.items() if is_dual and private_autograd.has_tangent(x)
+    ):
         return "second tangent" if private_autograd.forward_depth() > 1 else "tangent", moving
     return ("gradient", places) if places else None
 
