@@ -25,7 +25,7 @@ from safecast.guard.settings import Settings
 _SCRIPT = """
 import torch
 import torch._functorch.config
-from safecast.frameworks.torch import program
+from safecast.frameworks.torch.guard import probe_language as program
 from safecast.frameworks.torch.ir.calls import flattened
 
 probe = {probe!r}

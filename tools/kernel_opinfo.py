@@ -1,9 +1,9 @@
-"""Runs PyTorch's own OpInfo samples eagerly, unguarded and with every watched kernel checked.
+"""Runs PyTorch's own OpInfo samples eagerly, unguarded and with kernels and gradients checked.
 
     python -m tools.kernel_opinfo [--samples 5000] [--seed 0]
 
-No rule is on. It takes only samples that reach a watched kernel, and needs the package expecttest.
-Exits with 1 if a kernel was called wrong, or a bit or an error changed.
+No rule is on. It takes only samples that reach a watched op, and needs the package expecttest.
+Exits with 1 if one was called wrong, or a bit or an error changed.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ import torch
 import safecast
 from safecast import _state
 from safecast.frameworks.torch.guard.dispatcher import DISPATCHER
+from safecast.judge import OUTCOMES
 from safecast.self_check.budget import BUDGET
 from tools.torch_opinfo import DTYPES, Sample, bits, call_one, results
 
@@ -88,16 +89,18 @@ def main() -> int:
     counts = Counter[str]()
     for sample, first, second in unguarded:
         got, found = checked(sample)
-        if found["kernel_wrong"]:
+        found = {**found, **{x: found[f"kernel_{x}"] + found[f"derivative_{x}"] for x in OUTCOMES}}
+        counts["with a derivative"] += bool(found["derivative_right"])
+        if found["wrong"]:
             print(
                 f"{sample.name}: {found['not_right'][0]['name']}: {found['not_right'][0]['detail']}"
             )
         elif got != first == second:
             counts["changed"] += 1
             print(f"{sample.name}: changed from {first} to {got}")
-        verdicts = (x for x in ("wrong", "undecided", "unchecked", "right") if found[f"kernel_{x}"])
+        verdicts = (x for x in reversed(OUTCOMES) if found[x])
         counts.update(list(verdicts)[:1])
-        if counts.total() >= options.samples:
+        if sum(counts[x] for x in OUTCOMES) >= options.samples:
             break
     print(f"torch {torch.__version__}: {dict(counts)}")
     return int(bool(counts["wrong"] or counts["changed"]))

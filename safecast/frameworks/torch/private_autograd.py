@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 KEY = "AutogradCPU"
 _functorch = torch._C._functorch
@@ -48,7 +50,8 @@ def plain_values(tensor: Any) -> Any:
 
 
 def has_tangent(tensor: Any) -> bool:
-    with torch._C._DisableTorchDispatch():  # a mode would see a view being made
+    has_modes = torch._C._len_torch_dispatch_stack()  # which would see a view being made
+    with _disable_current_modes() if has_modes else contextlib.nullcontext():
         return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
