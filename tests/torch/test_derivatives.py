@@ -15,7 +15,7 @@ if not hasattr(torch.library, "get_kernel"):
     pytest.skip("derivatives are checked from torch 2.9 on", allow_module_level=True)
 from safecast.frameworks.torch import private  # noqa: E402
 from safecast.frameworks.torch.guard.dispatcher import DISPATCHER  # noqa: E402
-from safecast.frameworks.torch.run import derivative_call  # noqa: E402
+from safecast.frameworks.torch.run import derivative_ops  # noqa: E402
 
 pytestmark = [
     pytest.mark.usefixtures("by_default"),
@@ -150,6 +150,18 @@ def test_a_real_fault_gives_the_right_value(name):
         torch.testing.assert_close(run(), right, atol=1e-4, rtol=1e-4)
 
 
+def test_a_heal_by_differences_keeps_the_elements_that_were_right():
+    x = torch.tensor([[1.0, 2], [2, 4]], dtype=torch.float64)
+    others = torch.stack([x * 0 + torch.tensor([[1e-14, 3], [1, 7]]), normal(2, 2).double()])
+    bare = gradient(torch.det, torch.cat([x[None], others]))
+    if bare[0].any():
+        pytest.skip("this torch has the right formula")
+    safecast.install(verify=True)
+    with healing():
+        got = gradient(torch.det, torch.cat([x[None], others]))
+    assert torch.equal(got[1:], bare[1:]) and got[0].round().tolist() == [[4, -2], [-2, 1]]
+
+
 HEALTHY = {
     "ties": lambda x: x.round().detach().add(x - x.detach()).amax(0),
     "a norm of zeros": lambda x: torch.linalg.vector_norm(x - x.detach(), dim=0),
@@ -189,7 +201,7 @@ def test_a_derivative_that_the_program_registers_is_left_to_it():
 def test_no_watched_op_hides_what_the_compiler_traces_in_its_place():
     import torch._inductor.decomposition  # noqa: F401
 
-    keys = {op: list(map(str, op.py_kernels)) for op in derivative_call.watched_ops()}
+    keys = {op: list(map(str, op.py_kernels)) for op in derivative_ops.watched_ops()}
     assert len(keys) > 100
     assert not [op for op, names in keys.items() if any("Autograd" in name for name in names)]
 

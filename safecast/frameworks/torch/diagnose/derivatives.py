@@ -14,7 +14,7 @@ from safecast.frameworks.torch import private_autograd
 from safecast.frameworks.torch.guard.dispatcher import DISPATCHER
 from safecast.frameworks.torch.ir.calls import op_name
 from safecast.frameworks.torch.private import Function, Operator
-from safecast.frameworks.torch.run import derivative_call
+from safecast.frameworks.torch.run import derivative_ops
 from safecast.frameworks.torch.run.derivative_call import DerivativeCall
 from safecast.frameworks.torch.run.own_work import THREAD
 from safecast.frameworks.torch.run.program import Program, Statement
@@ -23,7 +23,7 @@ from safecast.judge import RIGHT, Verdict
 
 
 def attach(recorder: Recorder) -> None:
-    for op in derivative_call.watched_ops():
+    for op in derivative_ops.watched_ops():
         watcher = functools.partial(_look, recorder, op, collections.Counter())
         DISPATCHER.watch((op, private_autograd.KEY), watcher)
 
@@ -39,11 +39,11 @@ def _look(
 ) -> Any:
     if private_autograd.is_overridden(op):
         return (private_autograd.hidden_kernel(op) or kernel)(keys, *arguments, **options)
-    found = None if THREAD.is_checking_kernel else derivative_call.mode_of(arguments)
+    found = None if THREAD.is_checking_kernel else derivative_ops.mode_of(arguments)
     result = kernel(keys, *arguments, **options)
     if not found:
         return result
-    calls[key := derivative_call.kind_of_call(arguments, options, *found)] += 1
+    calls[key := derivative_ops.kind_of_call(arguments, options, *found)] += 1
     if recorder.is_sampled(calls[key]):
         verdict = Verdict("unchecked", "it cannot be taken by finite differences")
         with contextlib.suppress(Exception):  # the user's program must go on as it would have

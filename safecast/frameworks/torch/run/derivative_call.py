@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -23,86 +22,26 @@ from safecast.frameworks.torch.devices import CPU
 from safecast.frameworks.torch.ir.calls import flattened, named_arguments, op_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run import derivative_routes as routes
+from safecast.frameworks.torch.run.derivative_ops import Mode, bytes_for
 from safecast.frameworks.torch.run.derivative_routes import (
     DIFFERENCES,
     FORWARD_MODE,
     PARTS,
     STEP,
-    Function,
     Tensors,
 )
-from safecast.frameworks.torch.run.kernels import kind_of
 from safecast.frameworks.torch.run.memory import limits_on
 from safecast.frameworks.torch.run.own_work import THREAD
-from safecast.frameworks.torch.run.snapshot import is_ordinary, wide
-from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict
-from safecast.judge.tolerance import TOLERANCES
+from safecast.frameworks.torch.run.slopes import NOT_SMOOTH, Slopes
+from safecast.frameworks.torch.run.snapshot import wide
+from safecast.judge import RIGHT, Verdict
 
 T = TypeVar("T")
-Mode = Literal["gradient", "tangent", "second tangent"]
-
-# Not the commonest ops, whose calls are many and whose formulas are plain. Nor those whose
-# derivative is a convention where they seem smooth: a median of ties, `copysign` of zeros, an
-# embedding's padding, the CTC loss, and factorisations that assume a symmetry or a phase.
-_WATCHED = """
-    acos acosh addcdiv addr asin asinh atan atan2 atanh celu cosh digamma elu erfc erfinv
-    expm1 fmod glu hardswish hypot i0 igamma igammac ldexp lerp lgamma log1p log_sigmoid_forward
-    logaddexp logaddexp2 logit mish mvlgamma polygamma remainder sinc sinh softplus tan xlogy
-    special_entr special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_ndtri
-    special_xlog1py special_zeta _prelu_kernel
-    amax amin cummax cummin cumprod dist linalg_vector_norm logcumsumexp logsumexp nansum norm prod
-    renorm std std_mean var var_mean _cdist_forward _euclidean_dist _pdist_forward
-    index_add index_copy index_fill index_reduce masked_scatter scatter_reduce segment_reduce take
-    _linalg_det _linalg_slogdet _linalg_solve_ex cholesky_inverse cholesky_solve linalg_cross
-    linalg_inv_ex linalg_matrix_exp linalg_solve_triangular triangular_solve
-    _trilinear _weight_norm_interface native_group_norm native_layer_norm
-    _adaptive_avg_pool3d avg_pool3d col2im im2col
-    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d binary_cross_entropy binary_cross_entropy_with_logits huber_loss
-    smooth_l1_loss soft_margin_loss
-    """
 _TRIANGLES = {"cholesky_inverse": 0, "cholesky_solve": 1}
 """The argument of which the op reads one triangle, though its formula reads both."""
-_TOLERANCE = TOLERANCES["cpu"]["float64 kernel"]
-_TRIALS, _COPIES = 3, 12
-_LEAST_ERROR = 1e-10
+_TRIALS = 3
 _MOST_ELEMENTS = 1024
 """For a gradient by finite differences, in which each takes three calls of the op."""
-_NOT_SMOOTH = Verdict("undecided", "it is not smooth and finite there")
-
-
-def watched_ops() -> list[Operator]:
-    forms = (op for name in _WATCHED.split() for op in private.overloads(name))
-    pure = (op for op in forms if not private.schema(op).is_mutable)
-    return [op for op in pure if private.has_own_kernel(op) and private.has_kernel(op, "Autograd")]
-
-
-def mode_of(arguments: Sequence[Any]) -> tuple[Mode, tuple[int, ...]] | None:
-    """How a call is differentiated, and by which arguments. None if not, or if it is traced."""
-    is_dual = private.is_in_dual_level()
-    if not (is_dual or torch.is_grad_enabled()):
-        return None
-    tensors = {n: x for n, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
-    places = tuple(n for n, x in tensors.items() if x.requires_grad and torch.is_grad_enabled())
-    if not (is_dual or places):
-        return None
-    if not all(
-        is_ordinary(x) and x.is_cpu for x in map(private_autograd.innermost, tensors.values())
-    ):
-        return None
-    if moving := tuple(
-        n for n, x in tensors.items() if is_dual and private_autograd.has_tangent(x)
-    ):
-        return "second tangent" if private_autograd.forward_depth() > 1 else "tangent", moving
-    return ("gradient", places) if places else None
-
-
-def kind_of_call(arguments: Any, options: Any, mode: str, places: Sequence[int]) -> Hashable:
-    return mode, places, *map(kind_of, flattened([*arguments, *options.values()]))
-
-
-def bytes_for(arguments: Sequence[Any]) -> int:
-    return 8 * _COPIES * sum(x.numel() for x in arguments if torch.is_tensor(x))
 
 
 def apart(work: Callable[[], T]) -> T:
@@ -156,15 +95,15 @@ class DerivativeCall:
 
         apart(run)
 
-    def gradients(self, route: str, cotangents: Tensors) -> Tensors:
-        """By its differentiated arguments, in float64."""
+    def gradients(self, route: str, cotangents: Tensors, own: Tensors = ()) -> Tensors:
+        """By its differentiated arguments, in float64. NaN where `own` had better stay."""
         operands = [x.detach() for x in self._operands()]
         cotangents = [x.detach().double() for x in cotangents]
         if not route:
             return self._own_gradients(cotangents)
         if route == DIFFERENCES:
             return routes.gradients_by_differences(
-                self._call, operands, cotangents, self._is_pointwise
+                self._call, operands, cotangents, self._is_pointwise, own
             )
         if route == FORWARD_MODE:
             return routes.gradients_by_tangents(self._call, operands, cotangents)
@@ -174,8 +113,11 @@ class DerivativeCall:
         """The op's own result, with the route's tangents wherever they are finite."""
         operands, directions = zip(*map(forward_ad.unpack_dual, self._operands()), strict=True)
         results = flattened([result])
-        for n, right in zip(self.outputs, self._tangents(route, operands, directions), strict=True):
-            value, own = forward_ad.unpack_dual(results[n])
+        duals = [forward_ad.unpack_dual(results[n]) for n in self.outputs]
+        # A first tangent that is right may still have a wrong one of its own.
+        kept = [own for _, own in duals] if self.mode == "tangent" else []
+        tangents = self._tangents(route, operands, directions, kept)
+        for n, (value, own), right in zip(self.outputs, duals, tangents, strict=True):
             right = right.to(value.dtype)
             results[n] = forward_ad.make_dual(
                 value, right if own is None else torch.where(right.isfinite(), right, own)
@@ -200,9 +142,11 @@ class DerivativeCall:
             raise NotImplementedError("it has no parts")
         return self._call(*operands, function=decomposition)
 
-    def _tangents(self, route: str, operands: Tensors, directions: Tensors) -> Tensors:
+    def _tangents(
+        self, route: str, operands: Tensors, directions: Tensors, own: Tensors = ()
+    ) -> Tensors:
         if route == DIFFERENCES:
-            return routes.tangents_by_differences(self._call, operands, directions)
+            return routes.tangents_by_differences(self._call, operands, directions, own)
         return routes.tangents_by_duals(
             self._in_parts if route else self._call, operands, directions
         )
@@ -220,7 +164,7 @@ class DerivativeCall:
         if not (self.outputs and all(x.numel() for x in (*copy._operands(), *results[:1]))):
             return Verdict("undecided", "it has no elements to differentiate"), ""
         if not all(x.isfinite().all() for x in copy._operands()):
-            return _NOT_SMOOTH, ""
+            return NOT_SMOOTH, ""
         if not (verdict := copy._verdict("")).is_wrong:
             return verdict, ""
         for route in copy._routes():
@@ -250,18 +194,17 @@ class DerivativeCall:
     def _trial(self, route: str, generator: Any) -> Verdict:
         operands = self._operands()
         directions = self._directions(generator)
-        slopes = _Slopes(self._call, operands, directions)
+        slopes = Slopes(self._call, operands, directions)
         if self.mode == "gradient":
             cotangents = [_normal(y, generator) * y for y in slopes.is_smooth]
             return slopes.judge_gradients(self.gradients(route, cotangents), cotangents)
         verdict = slopes.judge_tangents(self._tangents(route, operands, directions), "tangent")
         if verdict != RIGHT or self.mode == "tangent":
             return verdict
-        first = functools.partial(self._nested_tangents, route, directions)
-        directions = self._directions(generator)
-        second = torch.func.jvp(first, tuple(operands), tuple(directions))[1]
-        exact = functools.partial(self._nested_tangents, "", first.args[1])
-        return _Slopes(exact, operands, directions).judge_tangents(second, self.mode)
+        first, own = (functools.partial(self._nested_tangents, x, directions) for x in (route, ""))
+        outer = self._directions(generator)
+        second = torch.func.jvp(first, tuple(operands), tuple(outer))[1]
+        return Slopes(own, operands, outer).judge_tangents(second, self.mode)
 
     def _nested_tangents(self, route: str, directions: Tensors, *operands: Any) -> Tensors:
         if route == DIFFERENCES:
@@ -305,42 +248,3 @@ def _constant(x: Any) -> Any:
 
 def _normal(like: Any, generator: Any) -> Any:
     return torch.randn(like.shape, generator=generator, dtype=torch.float32, device=CPU).double()
-
-
-class _Slopes:
-    """Of each result along one direction, by finite differences."""
-
-    def __init__(self, function: Function, operands: Tensors, directions: Tensors) -> None:
-        found = routes.changes(function, operands, [STEP * v for v in directions])
-        self._directions, self.is_smooth = directions, [~x.size.isnan() for x in found]
-        self._slopes = [x.size.nan_to_num(0) / STEP for x in found]
-        doubts = (_TOLERANCE.margin * x.doubt / STEP + _LEAST_ERROR for x in found)
-        self._doubts = [x.nan_to_num(0, 0) for x in doubts]
-
-    def judge_tangents(self, tangents: Tensors, what: str) -> Verdict:
-        rows = zip(tangents, self._slopes, self._doubts, self.is_smooth, strict=True)
-        for got, want, doubt, is_smooth in rows:
-            allowed = doubt + _TOLERANCE.least_share * (want.abs() + routes.largest(want))
-            if (wrong := is_smooth & ~((got - want).abs() <= allowed)).any():
-                return self._wrong(what, got[wrong][0].item(), want[wrong][0].item())
-        return RIGHT if any(x.any() for x in self.is_smooth) else _NOT_SMOOTH
-
-    def judge_gradients(self, gradients: Tensors, cotangents: Tensors) -> Verdict:
-        def products(*sides: Tensors) -> Any:
-            return torch.cat([(a * b).flatten() for a, b in zip(*sides, strict=True)])
-
-        got, terms = products(gradients, self._directions), products(cotangents, self._slopes)
-        allowed = products(cotangents, self._doubts).norm() + _TOLERANCE.least_share * terms.norm()
-        if not (any(x.any() for x in self.is_smooth) and allowed.isfinite()):
-            return _NOT_SMOOTH
-        if (got.sum() - terms.sum()).abs() <= allowed + routes.NOISE / STEP * routes.largest(got):
-            return RIGHT
-        return self._wrong("gradient", got.sum().item(), terms.sum().item())
-
-    def _wrong(self, what: str, got: float, want: float) -> Verdict:
-        """NaN may have spread from an element that is rightly not finite."""
-        if not (math.isfinite(got) or all(x.all() for x in self.is_smooth)):
-            return _NOT_SMOOTH
-        detail = f"in a random direction, its {what} is {got:.4g} where its values give {want:.4g}"
-        mismatch = Mismatch(OutputKey("result", 0), "value", 1, got, want)
-        return Verdict("wrong result", detail, (mismatch,))

@@ -7,6 +7,7 @@ branches on a value, so each works under `torch.func` too.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ PARTS, FORWARD_MODE, DIFFERENCES = "its parts", "forward mode", "finite differen
 STEP = 1e-6
 NOISE = 1e-13
 """Of a result, relative to its largest element."""
-_BEND = 1e-4
+_BEND, _MARGIN = 1e-4, 8
 
 
 class Change(NamedTuple):
@@ -61,11 +62,22 @@ def tangents_by_duals(function: Function, operands: Tensors, directions: Tensors
     return [torch.zeros_like(y) if tangent is None else tangent for y, tangent in pairs]
 
 
-def tangents_by_differences(function: Function, operands: Tensors, directions: Tensors) -> Tensors:
+def tangents_by_differences(
+    function: Function, operands: Tensors, directions: Tensors, own: Tensors
+) -> Tensors:
     pairs = list(zip(operands, directions, strict=True))
     rates = (v.detach().abs().amax() / scale_of(x).mean() for x, v in pairs)
     step = STEP / functools.reduce(torch.maximum, rates).clamp(min=1e-300)
-    return [x.size / step for x in changes(function, operands, [step * v for v in directions])]
+    found = changes(function, operands, [step * v for v in directions])
+    return [_slope(change, step, x) for change, x in itertools.zip_longest(found, own)]
+
+
+def _slope(change: Change, step: Any, own: Any) -> Any:
+    """NaN where it cannot tell `own` from right, which then has more digits."""
+    if own is None:
+        return change.size / step
+    is_near = (own.detach() * step - change.size).abs() <= _MARGIN * change.doubt
+    return torch.where(is_near, torch.nan, change.size / step)
 
 
 def gradients_by_autograd(function: Function, operands: Tensors, cotangents: Tensors) -> Tensors:
@@ -83,21 +95,24 @@ def gradients_by_tangents(function: Function, operands: Tensors, cotangents: Ten
 
 
 def gradients_by_differences(
-    function: Function, operands: Tensors, cotangents: Tensors, is_pointwise: bool
+    function: Function, operands: Tensors, cotangents: Tensors, is_pointwise: bool, own: Tensors
 ) -> Tensors:
-    def weighed(position: int, move: Any) -> list[Any]:
-        """How much each element of each result changes the loss."""
+    def of_loss(position: int, move: Any, shape: Sequence[int]) -> Change:
         moves = [move if n == position else 0 for n in range(len(operands))]
-        pairs = zip(changes(function, operands, moves), cotangents, strict=True)
-        return [torch.where(u == 0, 0, change.size * u) for change, u in pairs]
+        sizes, doubts = [], []
+        for change, u in zip(changes(function, operands, moves), cotangents, strict=True):
+            sizes.append(torch.where(u == 0, 0, change.size * u).sum_to_size(shape))
+            doubts.append(torch.where(u == 0, 0, change.doubt * u.abs()).sum_to_size(shape))
+        return Change(sum(sizes), sum(doubts))
 
     def gradient(position: int, x: Any) -> Any:
         steps = STEP * scale_of(x)
         if is_pointwise:
-            return sum(part.sum_to_size(x.shape) for part in weighed(position, steps)) / steps
-        places = torch.arange(x.numel(), device=x.device).view(x.shape)
-        units = (places == n for n in range(x.numel()))
-        sums = [sum(part.sum() for part in weighed(position, unit * steps)) for unit in units]
-        return torch.stack(sums).view(x.shape) / steps
+            change = of_loss(position, steps, x.shape)
+        else:
+            places = torch.arange(x.numel(), device=x.device).view(x.shape)
+            each = [of_loss(position, (places == n) * steps, ()) for n in range(x.numel())]
+            change = Change(*(torch.stack(part).view(x.shape) for part in zip(*each, strict=True)))
+        return _slope(change, steps, own[position] if own else None)
 
     return [gradient(position, x) for position, x in enumerate(operands)]

@@ -14,7 +14,7 @@ from safecast._signals import handlers_errors_pass
 from safecast.frameworks.torch import private, private_autograd
 from safecast.frameworks.torch.ir.calls import flattened
 from safecast.frameworks.torch.private import Function, Operator
-from safecast.frameworks.torch.run import derivative_call
+from safecast.frameworks.torch.run import derivative_ops
 from safecast.frameworks.torch.run.derivative_call import DerivativeCall
 from safecast.frameworks.torch.run.own_work import THREAD
 from safecast.frameworks.torch.run.written_out import FORMULAS
@@ -31,7 +31,7 @@ class _Fault:
 
 
 def watched_derivatives(watch: KernelWatch) -> Iterator[WatchedOp]:
-    return (WatchedDerivative(watch, op) for op in derivative_call.watched_ops())
+    return (WatchedDerivative(watch, op) for op in derivative_ops.watched_ops())
 
 
 class WatchedDerivative(WatchedOp):
@@ -49,7 +49,7 @@ class WatchedDerivative(WatchedOp):
             return kernel(keys, *arguments, **options)
         if self._watch.gate.closed:
             self._watch.gate.wait()
-        start, found = _clock.now(), derivative_call.mode_of(arguments)
+        start, found = _clock.now(), derivative_ops.mode_of(arguments)
         kind = found and self._kind_in_mode(arguments, options, *found)
         if found and kind and (kind in self._faults or self._is_due(kind, arguments)):
             kind.check.refuse_if_wrong()
@@ -63,8 +63,8 @@ class WatchedDerivative(WatchedOp):
     def _kind_in_mode(self, arguments: Any, options: Any, mode: str, places: Any) -> Kind | None:
         if mode == "gradient" and self._name in FORMULAS:  # its backward kernel is checked
             return None
-        key = derivative_call.kind_of_call(arguments, options, mode, places)
-        name, size = f"the {mode} of {self._name}", derivative_call.bytes_for(arguments)
+        key = derivative_ops.kind_of_call(arguments, options, mode, places)
+        name, size = f"the {mode} of {self._name}", derivative_ops.bytes_for(arguments)
         kind = self._kinds.get(key) or self._add_kind(key, name, size)
         return None if kind is None or (kind.check.is_over and not kind.route) else kind
 
@@ -120,7 +120,7 @@ class WatchedDerivative(WatchedOp):
             like.new_zeros(x) if given[n] is None else given[n] for n, x in shapes.items()
         ]
         with self._pausing():
-            gradients = call.gradients(kind.route, cotangents)
+            gradients = call.gradients(kind.route, cotangents, [own[n] for n in edges])
         for n, right in zip(edges, gradients, strict=True):
             if (ours := own[n]) is not None:
                 # The first term is zero, and keeps the way to a second derivative open.
