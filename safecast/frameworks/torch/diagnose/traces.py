@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 from safecast._errors import error_summary
+from safecast._signals import handlers_wait
 from safecast.diagnose.recorder import Recorder
 from safecast.diagnose.recording import COMPILING, RecordedProgram
 from safecast.frameworks.torch import devices, private, private_frames
@@ -48,7 +49,7 @@ class RecordedFrame:
             return False
         frame, lost = Frame.of(judge.trace, sys._getframe(1), cells), None
         try:
-            with private.without_modes():
+            with handlers_wait(), private.without_modes(), private.unprofiled():
                 verdict = judge.judge(frame, is_thorough=True)
                 lost = judge.first_lost_op(frame) if verdict.is_wrong else None
         except (Uncheckable, NotImplementedError) as reason:

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from safecast._errors import error_summary
-from safecast._signals import handlers_wait
 from safecast.frameworks.torch import private, private_frames, tap
 from safecast.frameworks.torch.ir.calls import flattened, op_name
 from safecast.frameworks.torch.ir.fx_view import devices_of, node_name
@@ -39,6 +38,8 @@ _LEAST_ERROR = 1e-3
 
 
 class TraceJudge:
+    """Its rehearsals undo what they change, so signal handlers must wait for them."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace, code = trace, trace.original
         self.name = code.co_name.removeprefix("torch_dynamo_resume_in_")
@@ -75,16 +76,15 @@ class TraceJudge:
             raise NotImplementedError("it was called under a mode or a transform")
         runs = Rehearsals(frame, self.device, is_thorough)
         try:
-            with handlers_wait(), private.as_part_of_compile():
-                traced = runs.traced()
-                try:
-                    written = runs.as_written()
-                except NotImplementedError:
-                    raise
-                except Exception as error:  # compiled, it works, and that must stay so
-                    raise Uncheckable(f"uncompiled, it raises {error_summary(error)}") from None
-                runs.complete(traced, written)
-                return _compare(runs, traced, written)
+            traced = runs.traced()
+            try:
+                written = runs.as_written()
+            except NotImplementedError:
+                raise
+            except Exception as error:  # compiled, it works, and that must stay so
+                raise Uncheckable(f"uncompiled, it raises {error_summary(error)}") from None
+            runs.complete(traced, written)
+            return _compare(runs, traced, written)
         except Stopped as reason:
             raise Uncheckable(str(reason)) from None
 
@@ -92,7 +92,7 @@ class TraceJudge:
         """Of a wrong trace: the function's first op whose result the trace never computes."""
         traced, written = _Log(), _Log()
         runs = Rehearsals(frame, self.device, is_thorough=True)
-        with contextlib.suppress(Exception, Stopped), handlers_wait(), private.as_part_of_compile():
+        with contextlib.suppress(Exception, Stopped):
             runs.traced(traced)
             runs.as_written(written)
             return next((op for key, op in written.items() if key not in traced), None)

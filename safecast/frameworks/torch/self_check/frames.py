@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 from safecast import _clock
+from safecast._signals import handlers_wait
 from safecast.frameworks.torch import devices, private, private_frames
 from safecast.frameworks.torch.private_frames import Trace
 from safecast.frameworks.torch.run.rehearsal import Frame
@@ -60,7 +61,8 @@ class CheckedFrame:
                     frame = Frame.of(self._trace, sys._getframe(1), cells)
                     cure = Variants([UNCOMPILED], lambda _: True, self._heal)
                     devices.wait_for(self._judge.device)
-                    self._check.judge([lambda: self._verdict(frame)], cure)
+                    with handlers_wait(), private.as_part_of_compile():
+                        self._check.judge([lambda: self._verdict(frame)], cure)
                 self._wake = float("inf") if self._is_healed else self._check.wake
             finally:
                 self._lock.release()
