@@ -27,7 +27,7 @@ from safecast.frameworks.torch.run.worker import RaisesUncompiled
 from safecast.guard.settings import Settings
 from safecast.judge import OutputKey, Verdict
 
-_LONGEST_EXPECTATION = 4096
+_LONGEST_EXPECTATION, _SEED = 4096, 1729
 _settings: Settings | None = None
 
 
@@ -109,7 +109,9 @@ def compiled(case: TorchCase, backend: str = "inductor", **options: Any) -> Call
 def snapshot_of(case: TorchCase) -> Snapshot:
     autocast, device = case.program.autocast, devices.target()
     autocasts = {device.type: getattr(torch, autocast)} if autocast else {}
-    return Snapshot(tensors.unpacked(case), autocasts=autocasts, device=device)
+    # Not the generator's own state, from which a backward pass that draws again would draw alike.
+    state = devices.generator_of(device).clone_state().manual_seed(_SEED).get_state()
+    return Snapshot(tensors.unpacked(case), autocasts=autocasts, device=device, random_state=state)
 
 
 def _judge(case: TorchCase, *, draws_as_inductor: bool = True) -> CallJudge:
