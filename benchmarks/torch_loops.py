@@ -48,10 +48,10 @@ def serve(pipe: Any, built: Built, is_training: bool, is_compiled: bool, is_chec
         step()
     pipe.send(None)
     while pipe.recv():
-        start = time.thread_time()
+        start = time.process_time()
         for _ in range(STEPS_A_TURN):
             step()
-        seconds += time.thread_time() - start
+        seconds += time.process_time() - start
         pipe.send(None)
     counts = safecast.status().self_check.to_json() if is_checked else {}
     pipe.send((seconds, digest.hexdigest(), counts))
@@ -72,7 +72,8 @@ def measure(name: str, is_training: bool, is_compiled: bool, seconds: float) -> 
             pipe.send(True)
             pipe.recv()
     (bare, bits, _), (checked, own_bits, counts) = (x.send(False) or x.recv() for x in pipes)
-    kinds = ", ".join(f"{n} {x[7:]}" for x, n in counts.items() if x.startswith("kernel_") and n)
+    layers = "kernel_", "derivative_"
+    kinds = ", ".join(f"{n} {x}" for x, n in counts.items() if x.startswith(layers) and n)
     sameness = "same bits" if bits == own_bits else "CHANGED"
     calls = f"{counts['checked_calls']} of {counts['calls']} compiled calls checked"
     return f"{checked / bare:.3f}x, {sameness}; {calls}; kinds: {kinds}"
