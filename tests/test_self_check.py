@@ -18,6 +18,7 @@ def clock(monkeypatch):
     monkeypatch.setattr("safecast._clock.now", lambda: now[0])
     monkeypatch.setattr(BUDGET, "share", 0.02)
     monkeypatch.setattr(BUDGET, "is_paused", False)
+    monkeypatch.setattr(BUDGET, "is_thorough", False)
     BUDGET._start_anew()
     yield now
     monkeypatch.undo()
