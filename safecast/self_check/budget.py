@@ -8,6 +8,7 @@ import threading
 from safecast import _clock
 
 _LEAST_ADVANCE, _MOST_ADVANCE, _ADVANCE_SHARE = 0.3, 1.0, 0.02
+_MOST_LOAN = 2.0
 _ADVANCE_OF_A_PROGRAM = 0.005
 """Each uses up so much, or a script of many small ones would pay for their first checks twice."""
 RESERVE_SECONDS = 0.2
@@ -49,6 +50,10 @@ class Budget:
         advance = _LEAST_ADVANCE + _ADVANCE_SHARE * (_clock.now() - self._start)
         advance = min(max(advance - _ADVANCE_OF_A_PROGRAM * self.programs, 0), _MOST_ADVANCE)
         return self.share > 0 and seconds <= self.credit + advance
+
+    def lends(self, seconds: float) -> bool:
+        """For a check that is of no use later."""
+        return self.share > 0 and seconds <= self.credit + _MOST_LOAN
 
     def affords_sample(self, seconds: float, reserve: float = RESERVE_SECONDS) -> bool:
         return self.affords(seconds + reserve) and seconds <= self._savings()

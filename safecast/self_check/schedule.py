@@ -13,8 +13,6 @@ REST_SECONDS = 1.0
 _LAST_CALL = max(SAMPLED_CALLS)
 _MOST_CHECKS = 2 * len(SAMPLED_CALLS)
 _TRIALS = 3
-_MOST_LOAN = 2.0
-"""In seconds, for the check of a trace's second call, which does not wait for the budget."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Schedule:
             self.progress = replace(self.progress, trials=self.progress.trials - 1)
         elif is_due := self._is_urged:
             self._is_urged = False
-        elif is_due := self._is_trace and self.calls == 2 and self.seconds < _MOST_LOAN:
+        elif is_due := self._is_trace and self.calls == 2 and BUDGET.lends(self.seconds):
             self.is_charged = not BUDGET.is_thorough  # what a trace froze shows no earlier
         else:
             is_free = BUDGET.is_thorough or not self.progress.calls
