@@ -18,7 +18,7 @@ from safecast.frameworks.torch.run import derivative_ops
 from safecast.frameworks.torch.run.derivative_call import DerivativeCall
 from safecast.frameworks.torch.run.own_work import THREAD
 from safecast.frameworks.torch.run.written_out import FORMULAS
-from safecast.frameworks.torch.self_check.kernels import CALL_SECONDS, KernelWatch, Kind, WatchedOp
+from safecast.frameworks.torch.self_check.kernels import KernelWatch, Kind, WatchedOp, seconds_since
 from safecast.self_check.check import Variants
 
 
@@ -56,7 +56,7 @@ class WatchedDerivative(WatchedOp):
             result = kernel(keys, *arguments, **options)
             with handlers_errors_pass():
                 return self._mended(kind, result, arguments, options, *found)
-        self.seconds += (seconds := CALL_SECONDS + _clock.now() - start)
+        self.seconds += (seconds := seconds_since(start))
         self._watch.pay(seconds)
         return kernel(keys, *arguments, **options)
 

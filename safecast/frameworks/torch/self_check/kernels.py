@@ -62,8 +62,9 @@ _WATCHED = (
 )
 _ON_CUDA = ("upsample_nearest2d",)
 """For their indices of 32 bits."""
-CALL_SECONDS = 8e-6
-"""What the way through Python adds, outside of what is timed here."""
+_WARM_SECONDS, _COLD_SECONDS = 8e-6, 1e-4
+"""The way into Python and out of it, which cannot be timed here. It takes about twice the part that
+is timed, and most where a model's kernels have emptied the CPU's caches."""
 _SECONDS_OF_A_CHECK, _SECONDS_OF_A_BYTE = 3e-4, 2e-9
 _WINDOW_SECONDS = 0.02
 _SECONDS_OF_A_CHANGE = 0.01
@@ -73,6 +74,12 @@ _SAMPLING_SHARE = 0.25
 """Of the budget, for checking the same kinds again."""
 _MOST_KINDS, _MOST_SIGNATURES = 256, 1024
 """For each op."""
+
+
+def seconds_since(start: float) -> float:
+    """What a look at a call has cost the program, if it began then and the kernel is next."""
+    timed = _clock.now() - start
+    return timed + min(max(_WARM_SECONDS, 2 * timed), _COLD_SECONDS)
 
 
 @dataclass(eq=False)
@@ -235,11 +242,11 @@ class WatchedOp:
         if watch.gate.closed:
             watch.gate.wait()
         if (kind := self._kind_of(arguments, options)) is None:
-            result, seconds = kernel(keys, *arguments, **options), CALL_SECONDS
+            seconds, result = seconds_since(start), kernel(keys, *arguments, **options)
         elif kind.route or kind.check.program.verdict == "wrong" or self._is_due(kind, arguments):
             return self._checked(kind, kernel, keys, arguments, options)
         else:
-            seconds = CALL_SECONDS + _clock.now() - start
+            seconds = seconds_since(start)
             result, start = kernel(keys, *arguments, **options), _clock.now()
             if self._op is self._pure and kind.lookout.sees_in(result) and not BUDGET.is_paused:
                 with self._checking():
