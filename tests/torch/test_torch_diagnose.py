@@ -167,3 +167,18 @@ def test_a_fault_of_the_tracing_is_found_at_its_op_and_line(command, write, tmp_
     assert "its tracing, as it has a graph break" in [x["reason"] for x in report["not_judged"]]
     code, report = command("diagnose", "--out", str(tmp_path / "out"), script)
     assert (code, report["verdict"], report["faults"][0]["ops"]) == (1, "no remedy", ["abs"])
+
+
+def test_a_backward_pass_that_draws_again_is_found(command, write, needs_fault):
+    needs_fault("aot-memory-budget-redraws-random")
+    script = write(
+        "redraws.py",
+        """
+        import torch, torch._functorch.config
+        torch._functorch.config.activation_memory_budget = 0.0
+        step = torch.compile(lambda x: torch.nn.functional.dropout(x, 0.5))
+        step(torch.ones(64).requires_grad_())
+        """,
+    )
+    code, report = command("verify", "--ignore-table", script)
+    assert code == 1 and "gradient" in report["findings"][0]["detail"]
