@@ -8,6 +8,7 @@ from safecast._errors import Inconclusive
 from safecast.frameworks.jax.facts import xla_flags
 from safecast.frameworks.jax.run import cross_check, piecewise, reader
 from safecast.frameworks.jax.run.comparison import Arrays
+from safecast.frameworks.jax.run.judge.closeness import TOLERANCE
 from safecast.frameworks.jax.run.literals import Array
 from safecast.frameworks.jax.run.lowered import Lowered, bytecode_of
 from safecast.frameworks.jax.run.pieces import case_of_call
@@ -19,7 +20,6 @@ from safecast.judge import Assessment
 from safecast.sandbox.session import Session
 
 _SECONDS, _HANG_SECONDS = 600.0, 300.0
-_GROSS = 0.01
 _SECONDS_FOR_LOOPS = 6.0
 """Of which `PiecewiseJudge` takes three eighths."""
 
@@ -58,7 +58,7 @@ class SandboxedJudge(Session):
         Where the interpreter lacks an op, the judge's word is enough for a gross error, but not
         to stop a program."""
         opinions = cross_check.second_opinions(self._worker(variant), fault.case)
-        is_gross = any(mismatch.error > _GROSS for mismatch in fault.verdict.mismatches)
+        is_gross = any(each.error > TOLERANCE.least_share for each in fault.verdict.mismatches)
         is_unopposed = opinions[cross_check.INTERPRETER] == "none"
         return "right" in opinions.values() or (is_unopposed and is_gross and can_heal)
 

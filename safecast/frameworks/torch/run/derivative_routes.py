@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+from safecast.judge.tolerance import TOLERANCES
+
 Tensors = Sequence[Any]
 Function = Callable[..., Tensors]
 
@@ -21,7 +23,8 @@ PARTS, FORWARD_MODE, DIFFERENCES = "its parts", "forward mode", "finite differen
 STEP = 1e-6
 NOISE = 1e-13
 """Of a result, relative to its largest element."""
-_BEND, _MARGIN = 1e-4, 8
+TOLERANCE = TOLERANCES["cpu"]["float64 kernel"]
+_BEND = 1e-4
 
 
 class Change(NamedTuple):
@@ -76,7 +79,7 @@ def _slope(change: Change, step: Any, own: Any) -> Any:
     """NaN where it cannot tell `own` from right, which then has more digits."""
     if own is None:
         return change.size / step
-    is_near = (own.detach() * step - change.size).abs() <= _MARGIN * change.doubt
+    is_near = (own.detach() * step - change.size).abs() <= TOLERANCE.margin * change.doubt
     return torch.where(is_near, torch.nan, change.size / step)
 
 

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from safecast.frameworks.torch.run import derivative_routes as routes
-from safecast.frameworks.torch.run.derivative_routes import STEP, Function, Tensors
+from safecast.frameworks.torch.run.derivative_routes import STEP, TOLERANCE, Function, Tensors
 from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict
-from safecast.judge.tolerance import TOLERANCES
 
 NOT_SMOOTH = Verdict("undecided", "it is not smooth and finite there")
-_TOLERANCE = TOLERANCES["cpu"]["float64 kernel"]
 _LEAST_ERROR = 1e-10
 
 
@@ -24,13 +22,13 @@ class Slopes:
         found = routes.changes(function, operands, [STEP * v for v in directions])
         self._directions, self.is_smooth = directions, [~x.size.isnan() for x in found]
         self._slopes = [x.size.nan_to_num(0) / STEP for x in found]
-        doubts = (_TOLERANCE.margin * x.doubt / STEP + _LEAST_ERROR for x in found)
+        doubts = (TOLERANCE.margin * x.doubt / STEP + _LEAST_ERROR for x in found)
         self._doubts = [x.nan_to_num(0, 0) for x in doubts]
 
     def judge_tangents(self, tangents: Tensors, what: str) -> Verdict:
         rows = zip(tangents, self._slopes, self._doubts, self.is_smooth, strict=True)
         for got, want, doubt, is_smooth in rows:
-            allowed = doubt + _TOLERANCE.least_share * (want.abs() + routes.largest(want))
+            allowed = doubt + TOLERANCE.least_share * (want.abs() + routes.largest(want))
             if (wrong := is_smooth & ~((got - want).abs() <= allowed)).any():
                 return self._wrong(what, got[wrong][0].item(), want[wrong][0].item())
         return RIGHT if any(x.any() for x in self.is_smooth) else NOT_SMOOTH
@@ -40,7 +38,7 @@ class Slopes:
             return torch.cat([(a * b).flatten() for a, b in zip(*sides, strict=True)])
 
         got, terms = products(gradients, self._directions), products(cotangents, self._slopes)
-        allowed = products(cotangents, self._doubts).norm() + _TOLERANCE.least_share * terms.norm()
+        allowed = products(cotangents, self._doubts).norm() + TOLERANCE.least_share * terms.norm()
         if not (any(x.any() for x in self.is_smooth) and allowed.isfinite()):
             return NOT_SMOOTH
         if (got.sum() - terms.sum()).abs() <= allowed + routes.NOISE / STEP * routes.largest(got):

@@ -194,8 +194,9 @@ class KernelWatch:
             BUDGET.spend(min(_clock.now(), paid_until) - start)
 
     def _set(self, ops: list[WatchedOp]) -> None:
+        wanted = set(ops)
         for op in self._ops:
-            op.set_in_sight(op in ops and not self._is_over)
+            op.set_in_sight(op in wanted and not self._is_over)
         DISPATCHER.unregister_idle()
 
     def _give_way_to(self, extension: str) -> None:
