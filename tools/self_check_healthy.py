@@ -2,7 +2,7 @@
 
     python -m tools.self_check_healthy [NAME ...]
 
-Needs numpyro and scipy, and what tools/verify_healthy.py needs. No rule is on in either run.
+Needs numpyro, and what tools/verify_healthy.py needs. No rule is on in either run.
 """
 
 from __future__ import annotations

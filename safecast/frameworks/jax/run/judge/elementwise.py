@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -136,20 +135,10 @@ def evaluate(op: Op, args: list[Bounded]) -> Bounded:
     raise NotImplementedError
 
 
-@functools.cache
-def _special_function(name: str) -> Function:
-    try:
-        import scipy.special
-    except ImportError:  # new releases of jax do without it
-        if name not in ("erf", "erfc"):
-            raise NotImplementedError from None
-        return np.vectorize(getattr(math, name), [np.float64])
-    function: Function = getattr(scipy.special, name)
-    return function
-
-
 def _special(op: Op, args: list[Bounded]) -> Bounded:
-    result = smooth(op, _special_function(SPECIAL[op.name]), args)
+    import scipy.special  # slow to import
+
+    result = smooth(op, getattr(scipy.special, SPECIAL[op.name]), args)
     if op.name in ("digamma", "polygamma", "zeta"):
         # Libraries differ on what these give at their poles, and lose all digits near them.
         is_defined = (args[-1].value > 0) & np.isfinite(result.value)
