@@ -116,6 +116,12 @@ def test_a_compiled_gradient_is_healed_too(compiler):
     torch.testing.assert_close(got, 2 / (1 + x**2))
 
 
+def test_a_direction_in_which_the_slopes_cancel_clears_nothing():
+    x = torch.tensor([0.0974, 0.3284, 0.7868, 0.4406])
+    with doubled(aten.atan.default), healing():
+        torch.testing.assert_close(gradient(torch.atan, x), 2 / (1 + x**2))
+
+
 def product_by_rows(x):
     return x.new_ones(2).scatter_reduce(0, torch.tensor([0, 0, 1]), x, "prod")
 

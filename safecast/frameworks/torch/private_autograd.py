@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,3 +60,69 @@ def forward_depth() -> int:
     """How many calls of `torch.func.jvp` this thread is within."""
     stack = _functorch.get_interpreter_stack() or ()
     return sum(layer.key() == _functorch.TransformType.Jvp for layer in stack)
+
+
+def before_graph_of_gradients(
+    look: Callable[[Sequence[Any]], None], never_compile: Callable[[Any], None]
+) -> Callable[[], None]:
+    """`look` gets the outputs of each backward pass with `create_graph=True`, but for those of
+    `torch.func`. Gives what undoes that.
+
+    It stands in a helper that returns before the pass, so that no traceback shows it.
+    """
+    original, is_on = torch.autograd._make_grads, True
+
+    def make_grads(outputs: Any, *arguments: Any, **options: Any) -> Any:
+        if is_on and sys._getframe(1).f_locals.get("create_graph") and is_plain(outputs):
+            look(outputs)
+        return original(outputs, *arguments, **options)
+
+    def undo() -> None:
+        nonlocal is_on
+        is_on = False
+        if torch.autograd._make_grads is make_grads:
+            torch.autograd._make_grads = original
+
+    never_compile(make_grads)
+    torch.autograd._make_grads = make_grads
+    return undo
+
+
+def is_plain(tensors: Sequence[Any]) -> bool:
+    """No transform batches or traces them, and no tangent is being carried."""
+    is_batched = any(torch.is_tensor(x) and _functorch.is_legacy_batchedtensor(x) for x in tensors)
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return not (is_batched or is_dual or _functorch.get_interpreter_stack())
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def op_letters(node_type: type) -> str:
+    """The name of a built-in node's op, without underscores."""
+    is_built_in = getattr(torch._C._functions, node_type.__name__, None) is node_type
+    return node_type.__name__.rpartition("Backward")[0].lower() if is_built_in else ""
+
+
+def saves(node_type: type, argument: str, as_tensor: bool = False) -> bool:
+    return hasattr(node_type, f"{'_raw' * as_tensor}_saved_{argument}")
+
+
+def saved_arguments(node: Any, names: Sequence[str]) -> dict[str, Any]:
+    """None for one that is not saved. Empty if they are freed or overwritten, or if a hook holds
+    them: a checkpoint would run the user's function again."""
+    raw = (getattr(node, f"_raw_saved_{name}", None) for name in names)
+    try:
+        if any(x is not None and getattr(x, "unpack_hook", True) for x in raw):
+            return {}
+        return {name: _signed(getattr(node, f"_saved_{name}", None)) for name in names}
+    except RuntimeError:
+        return {}
+
+
+def _signed(x: Any) -> Any:
+    """A node gives its integers unsigned."""
+    if isinstance(x, tuple):
+        return [_signed(each) for each in x]
+    return x - 2**64 if type(x) is int and x >= 2**63 else x

@@ -27,7 +27,6 @@ from safecast.frameworks.torch.run.derivative_routes import (
     DIFFERENCES,
     FORWARD_MODE,
     PARTS,
-    STEP,
     Tensors,
 )
 from safecast.frameworks.torch.run.memory import limits_on
@@ -39,7 +38,7 @@ from safecast.judge import RIGHT, Verdict
 T = TypeVar("T")
 _TRIANGLES = {"cholesky_inverse": 0, "cholesky_solve": 1}
 """The argument of which the op reads one triangle, though its formula reads both."""
-_TRIALS = 3
+TRIALS = 3
 _MOST_ELEMENTS = 1024
 """For a gradient by finite differences, in which each takes three calls of the op."""
 
@@ -185,7 +184,7 @@ class DerivativeCall:
 
     def _verdict(self, route: str) -> Verdict:
         """Wrong only if it is so in each of several directions."""
-        for seed in range(_TRIALS):
+        for seed in range(TRIALS):
             generator = torch.Generator().manual_seed(seed)
             if not (verdict := self._trial(route, generator)).is_wrong:
                 break
@@ -196,8 +195,8 @@ class DerivativeCall:
         directions = self._directions(generator)
         slopes = Slopes(self._call, operands, directions)
         if self.mode == "gradient":
-            cotangents = [_normal(y, generator) * y for y in slopes.is_smooth]
-            return slopes.judge_gradients(self.gradients(route, cotangents), cotangents)
+            cotangents = slopes.cotangents(generator)
+            return slopes.judge_gradients(self.gradients(route, cotangents), cotangents, self.mode)
         verdict = slopes.judge_tangents(self._tangents(route, operands, directions), "tangent")
         if verdict != RIGHT or self.mode == "tangent":
             return verdict
@@ -214,14 +213,13 @@ class DerivativeCall:
         return found
 
     def _directions(self, generator: Any) -> list[Any]:
-        """Such that a step along them does not round."""
         found = []
         for place, x in zip(self._places, self._operands(), strict=True):
-            move = STEP * _normal(x, generator) * routes.scale_of(x)
+            move = routes.direction(x, generator)
             if _TRIANGLES.get(op_name(self._op)) == place:
                 is_upper = named_arguments(self._op, self._arguments, self._options)["upper"]
                 move = move.triu() if is_upper else move.tril()
-            found.append(((x + move) - x).nan_to_num(0) / STEP)
+            found.append(move)
         return found
 
     def _own_gradients(self, cotangents: Tensors) -> Tensors:
@@ -244,7 +242,3 @@ def _constant(x: Any) -> Any:
     if torch.is_tensor(x):
         return x.detach().to(wide(x.dtype))
     return wide(x) if isinstance(x, torch.dtype) else x
-
-
-def _normal(like: Any, generator: Any) -> Any:
-    return torch.randn(like.shape, generator=generator, dtype=torch.float32, device=CPU).double()

@@ -39,8 +39,8 @@ _COPIES = 12
 """Of each tensor in float64, which a check holds at once."""
 
 
-def watched_ops() -> list[Operator]:
-    forms = (op for name in _WATCHED.split() for op in private.overloads(name))
+def watched_ops(*more: str) -> list[Operator]:
+    forms = (op for name in (*_WATCHED.split(), *more) for op in private.overloads(name))
     pure = (op for op in forms if not private.schema(op).is_mutable)
     return [op for op in pure if private.has_own_kernel(op) and private.has_kernel(op, "Autograd")]
 

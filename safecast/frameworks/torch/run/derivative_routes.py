@@ -59,6 +59,15 @@ def scale_of(x: Any) -> Any:
     return torch.where(size > 0, size, torch.where(typical > 0, typical, 1))
 
 
+def normal(like: Any, generator: Any) -> Any:
+    return torch.randn(like.shape, generator=generator, dtype=torch.float32, device="cpu").double()
+
+
+def direction(x: Any, generator: Any) -> Any:
+    """A random one, such that a step along it does not round."""
+    return ((x + STEP * normal(x, generator) * scale_of(x)) - x).nan_to_num(0) / STEP
+
+
 def tangents_by_duals(function: Function, operands: Tensors, directions: Tensors) -> Tensors:
     results = function(*map(forward_ad.make_dual, operands, directions))
     pairs = map(forward_ad.unpack_dual, results)

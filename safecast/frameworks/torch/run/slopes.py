@@ -13,6 +13,11 @@ from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict
 
 NOT_SMOOTH = Verdict("undecided", "it is not smooth and finite there")
 _LEAST_ERROR = 1e-10
+_DRAWS, _LEAST_SUM = 8, 0.2
+
+
+def _products(*sides: Tensors) -> Any:
+    return torch.cat([(a * b).flatten() for a, b in zip(*sides, strict=True)])
 
 
 class Slopes:
@@ -33,17 +38,23 @@ class Slopes:
                 return self._wrong(what, got[wrong][0].item(), want[wrong][0].item())
         return RIGHT if any(x.any() for x in self.is_smooth) else NOT_SMOOTH
 
-    def judge_gradients(self, gradients: Tensors, cotangents: Tensors) -> Verdict:
-        def products(*sides: Tensors) -> Any:
-            return torch.cat([(a * b).flatten() for a, b in zip(*sides, strict=True)])
+    def cotangents(self, generator: Any) -> Tensors:
+        """Random ones, under which the slopes do not cancel: any multiple of zero would pass."""
+        for _ in range(_DRAWS):
+            found = [routes.normal(y, generator) * y for y in self.is_smooth]
+            terms = _products(found, self._slopes)
+            if terms.sum().abs() >= _LEAST_SUM * terms.norm():
+                break
+        return found
 
-        got, terms = products(gradients, self._directions), products(cotangents, self._slopes)
-        allowed = products(cotangents, self._doubts).norm() + TOLERANCE.least_share * terms.norm()
+    def judge_gradients(self, gradients: Tensors, cotangents: Tensors, what: str) -> Verdict:
+        got, terms = _products(gradients, self._directions), _products(cotangents, self._slopes)
+        allowed = _products(cotangents, self._doubts).norm() + TOLERANCE.least_share * terms.norm()
         if not (any(x.any() for x in self.is_smooth) and allowed.isfinite()):
             return NOT_SMOOTH
         if (got.sum() - terms.sum()).abs() <= allowed + routes.NOISE / STEP * routes.largest(got):
             return RIGHT
-        return self._wrong("gradient", got.sum().item(), terms.sum().item())
+        return self._wrong(what, got.sum().item(), terms.sum().item())
 
     def _wrong(self, what: str, got: float, want: float) -> Verdict:
         """NaN may have spread from an element that is rightly not finite."""

@@ -18,16 +18,23 @@ from safecast.frameworks.torch.run import derivative_ops
 from safecast.frameworks.torch.run.derivative_call import DerivativeCall
 from safecast.frameworks.torch.run.own_work import THREAD
 from safecast.frameworks.torch.run.written_out import FORMULAS
-from safecast.frameworks.torch.self_check.kernels import KernelWatch, Kind, WatchedOp, seconds_since
+from safecast.frameworks.torch.self_check.kernels import WatchedOp
+from safecast.frameworks.torch.self_check.watch import KernelWatch, Kind, seconds_since
 from safecast.self_check.check import Variants
 
 
 @dataclass(eq=False)
-class _Fault:
-    route: str
-    outputs: Sequence[int]
-    report: Callable[[], object] | None
+class Fault:
+    unsent_report: Callable[[], object] | None
     """Until a derivative is taken. A program may ask for gradients, and never compute them."""
+    route: str = ""
+    outputs: Sequence[int] = ()
+    order: int = 1
+
+    def report(self) -> None:
+        report, self.unsent_report = self.unsent_report, None
+        if report:
+            report()
 
 
 def watched_derivatives(watch: KernelWatch) -> Iterator[WatchedOp]:
@@ -40,7 +47,7 @@ class WatchedDerivative(WatchedOp):
     def __init__(self, watch: KernelWatch, op: Operator) -> None:
         super().__init__(watch, "cpu", op, op)
         self._key = private_autograd.KEY
-        self._faults: dict[Kind, _Fault] = {}
+        self._faults: dict[Kind, Fault] = {}
 
     def _call(self, kernel: Function, keys: Any, arguments: Any, options: Any) -> Any:
         if private_autograd.is_overridden(self._op):
@@ -76,7 +83,7 @@ class WatchedDerivative(WatchedOp):
             return result
         if call.mode != "gradient":
             call.outputs = fault.outputs
-            self._report(fault)
+            fault.report()
             return call.with_tangents(kind.route, result) if kind.route else result
         copies = [x.detach().clone() if torch.is_tensor(x) else x for x in arguments]
         call, results = DerivativeCall(self._op, copies, options, *how), flattened([result])
@@ -98,20 +105,15 @@ class WatchedDerivative(WatchedOp):
         )
         report = functools.partial(check.judge, [lambda: verdict], cure)
         if verdict.is_wrong:
-            self._faults[kind], self.is_convicted = _Fault(route, call.outputs, report), True
+            self._faults[kind], self.is_convicted = Fault(report, route, call.outputs), True
         else:
-            report()
-
-    def _report(self, fault: _Fault) -> None:
-        report, fault.report = fault.report, None
-        if report:
             report()
 
     def _right_gradients(
         self, kind: Kind, call: DerivativeCall, shapes: Any, edges: Any, own: Any, given: Any
     ) -> tuple[Any, ...] | None:
         """A hook of the op's node. It replaces the gradients wherever the route's are finite."""
-        self._report(self._faults[kind])
+        self._faults[kind].report()
         kind.check.refuse_if_wrong()
         if not kind.route or all(x is None for x in given):
             return None
