@@ -45,13 +45,25 @@ def layer_norm(x):
 
 
 def healing(order):
-    return pytest.warns(safecast.SafecastWarning, match=f"a higher gradient .* {order} gradient")
+    return pytest.warns(safecast.SafecastWarning, match=f"autograd gets the {order} gradient of")
 
 
 LARGE = torch.tensor([-100.0, 0, 100])
 REAL = {
     "logaddexp": (lambda x: torch.logaddexp(x, x.new_zeros(3)), LARGE, 2, [0, 0.25, 0]),
     "mish": (F.mish, LARGE, 2, [0, 0.64, 0]),
+    "layer norm with weights": (
+        lambda x: F.layer_norm(x, (4,), x[0], x[1], 0.1) ** 2,
+        X,
+        3,
+        lambda x: (normalised(1)(x) * x[0] + x[1]) ** 2,
+    ),
+    "batch norm with weights": (
+        lambda x: F.batch_norm(x, None, None, x[0], x[1], True, eps=0.1) ** 2,
+        X,
+        3,
+        lambda x: (normalised(0)(x) * x[0] + x[1]) ** 2,
+    ),
     "layer norm": (layer_norm, X, 3, normalised(1)),
     "batch norm": (
         lambda x: F.batch_norm(x, None, None, training=True, eps=0.1),
@@ -152,8 +164,7 @@ def test_a_third_pass_by_a_cotangent_is_no_finding():
 
     bare = product()
     safecast.install(verify=True)
-    torch.testing.assert_close(product(), bare)
-    assert not safecast.status().self_check.findings
+    assert torch.equal(product(), bare) and not safecast.status().self_check.findings
 
 
 def test_a_heal_within_a_compiled_function_is_not_traced(flat_slope):

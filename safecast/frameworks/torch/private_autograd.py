@@ -99,6 +99,14 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def will_run(node: Any) -> bool:
+    """In the backward pass that is under way."""
+    try:
+        return node is not None and bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # for a leaf whose gradient `autograd.grad` returns
+        return True
+
+
 def op_letters(node_type: type) -> str:
     """The name of a built-in node's op, without underscores."""
     is_built_in = getattr(torch._C._functions, node_type.__name__, None) is node_type

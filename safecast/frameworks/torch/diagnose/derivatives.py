@@ -48,8 +48,8 @@ def _look(
     if not found:
         return result
     calls[key := derivative_ops.kind_of_call(arguments, options, *found)] += 1
-    judge = functools.partial(DerivativeCall(op, arguments, options, *found).judge, result, True)
-    _note(recorder, op, f"the {found[0]} of {op_name(op)}", calls[key], judge)
+    call, name = DerivativeCall(op, arguments, options, *found), f"the {found[0]} of {op_name(op)}"
+    _note(recorder, op, name, calls[key], lambda: call.judge(result, True)[0])
     return result
 
 
@@ -66,13 +66,13 @@ def _look_at_graph(recorder: Recorder, calls: collections.Counter[Any], outputs:
 
 
 def _note(
-    recorder: Recorder, op: Operator, name: str, call: int, judge: Callable[[], tuple[Verdict, Any]]
+    recorder: Recorder, op: Operator, name: str, call: int, judge: Callable[[], Verdict]
 ) -> None:
     if not recorder.is_sampled(call):
         return
     verdict = Verdict("unchecked", "it cannot be taken by finite differences")
     with contextlib.suppress(Exception):  # the user's program must go on as it would have
-        verdict = judge()[0]
+        verdict = judge()
     if verdict != RIGHT:
         outline = pickle.dumps(Program((), (Statement(op_name(op), ""),), ()))
         program = RecordedProgram("torch", name, calling_line(), outline, {"device": "cpu"})

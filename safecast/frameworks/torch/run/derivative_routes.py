@@ -97,6 +97,24 @@ def gradients_by_autograd(function: Function, operands: Tensors, cotangents: Ten
     return found
 
 
+def gradient_of(function: Function, count: int) -> Function:
+    """It takes `count` operands and then a cotangent for each result, and can be differentiated."""
+
+    def gradients(*tensors: Any) -> Tensors:
+        # Copies, as one operand may have been computed from another.
+        free = [x.clone().requires_grad_() for x in tensors[:count]]
+        pairs = zip(function(*free), tensors[count:], strict=True)
+        if not (moving := [(y, u) for y, u in pairs if y.requires_grad and u is not None]):
+            return [torch.zeros_like(x) for x in free]
+        results, cotangents = zip(*moving, strict=True)
+        found: Tensors = torch.autograd.grad(
+            results, free, cotangents, create_graph=True, materialize_grads=True
+        )
+        return found
+
+    return gradients
+
+
 def gradients_by_tangents(function: Function, operands: Tensors, cotangents: Tensors) -> Tensors:
     """Tangents are linear in their directions, and the transpose of that map is the gradient."""
 

@@ -1,7 +1,7 @@
-"""The gradient of one op's gradient, and the gradient of that.
+"""The gradient of one call's gradient, by its operands and its cotangents.
 
-Each is held to finite differences of the one before it, as a function of the operands and of all
-earlier cotangents. The other route is the op's decomposition, differentiated as often.
+It is held to finite differences of the first gradient. The other route is the op's decomposition,
+differentiated twice.
 """
 
 from __future__ import annotations
@@ -15,22 +15,21 @@ from typing import Any
 import torch
 
 from safecast._errors import error_summary
-from safecast.frameworks.torch import private
+from safecast.frameworks.torch import private, private_autograd
 from safecast.frameworks.torch.devices import CPU
 from safecast.frameworks.torch.run import derivative_ops
 from safecast.frameworks.torch.run import derivative_routes as routes
 from safecast.frameworks.torch.run.derivative_call import TRIALS, apart
-from safecast.frameworks.torch.run.derivative_routes import Function, Tensors
+from safecast.frameworks.torch.run.derivative_routes import Function, Tensors, gradient_of
 from safecast.frameworks.torch.run.memory import limits_on
 from safecast.frameworks.torch.run.saved_call import SavedCall
 from safecast.frameworks.torch.run.slopes import NOT_SMOOTH, Slopes
 from safecast.judge import RIGHT, Verdict
 
-ByParts = Callable[[Callable[[], None]], Tensors]
-"""Gives second gradients. It takes what to call if those are differentiated by an operand."""
+Choice = Callable[[Callable[[], Tensors]], "Tensors | None"]
+"""Gets what takes the gradients by parts. Gives them, or None to keep autograd's."""
 
-_ORDERS = {2: "second gradient", 3: "third gradient"}
-_GRAPHS = 16
+_GRAPHS = 8
 """How many times as much a check goes through as that of a first gradient."""
 
 
@@ -38,156 +37,103 @@ def bytes_for(call: SavedCall) -> int:
     return _GRAPHS * derivative_ops.bytes_for(list(call.arguments.values()))
 
 
-def judge(call: SavedCall, is_thorough: bool) -> tuple[Verdict, int]:
-    """With the lowest order that is not right. Raises NotImplementedError."""
+def judge(call: SavedCall, is_thorough: bool) -> Verdict:
+    """Wrong only if the decomposition is right. Raises NotImplementedError."""
 
-    def run() -> tuple[Verdict, int]:
-        for order in _ORDERS:
-            try:
-                verdict = _verdict(call, order, in_parts=False)
-            except RuntimeError as error:  # as autograd refuses some
-                raise NotImplementedError(
-                    f"its {_ORDERS[order]} raises {error_summary(error)}"
-                ) from error
-            if verdict.is_wrong:
-                with contextlib.suppress(Exception):
-                    if _verdict(call, order, in_parts=True) == RIGHT:
-                        break
-                verdict = Verdict("undecided", f"{verdict.detail}, but no route bears that out")
-            if verdict != RIGHT:
-                break
-        return verdict, order
+    def run() -> Verdict:
+        try:
+            verdict = _verdict(call, in_parts=False)
+        except RuntimeError as error:  # autograd refuses some
+            raise NotImplementedError(f"it raises {error_summary(error)}") from error
+        with contextlib.suppress(Exception):
+            if not verdict.is_wrong or _verdict(call, in_parts=True) == RIGHT:
+                return verdict
+        return Verdict("undecided", f"{verdict.detail}, but no other route bears that out")
 
     limits_on(CPU, is_thorough).need_bytes(bytes_for(call))
     return apart(run)
 
 
-def _verdict(call: SavedCall, order: int, in_parts: bool) -> Verdict:
+def _verdict(call: SavedCall, in_parts: bool) -> Verdict:
     """Wrong only if it is so in each of several directions."""
-    if not all(x.numel() and x.isfinite().all() for x in call.operands):
+    if not all(x.isfinite().all() for x in call.operands):
         return NOT_SMOOTH
     for seed in range(TRIALS):
-        verdict = _trial(call, order, in_parts, torch.Generator().manual_seed(seed))
-        if not verdict.is_wrong:
+        if not (verdict := _trial(call, in_parts, torch.Generator().manual_seed(seed))).is_wrong:
             break
     return verdict
 
 
-def _trial(call: SavedCall, order: int, in_parts: bool, generator: Any) -> Verdict:
-    tensors = [x.detach().double().requires_grad_() for x in call.operands]
-    own = _differentiable(call, tensors, False)
-    accused = _differentiable(call, tensors, in_parts)
-    for _ in range(order - 1):
-        count = len(tensors)
-        tensors += [routes.normal(y, generator) for y in own(*tensors)]
-        own, accused = _gradient(own, count), _gradient(accused, count)
-    tensors = [x.detach() for x in tensors]
-    directions = [routes.direction(x, generator) for x in tensors]
+def _trial(call: SavedCall, in_parts: bool, generator: Any) -> Verdict:
+    operands = [x.detach().double() for x in call.operands]
+    results = call.results(*(x.detach().requires_grad_() for x in operands))
+    outputs = [n for n, y in enumerate(results) if y.requires_grad]
+    tensors = [*operands, *(routes.normal(results[n], generator) for n in outputs)]
+    own, directions = _first(call, outputs), [routes.direction(x, generator) for x in tensors]
     slopes = Slopes(lambda *x: [y.detach() for y in own(*x)], tensors, directions)
     cotangents = slopes.cotangents(generator)
-    gradient = _gradient(accused, len(tensors))
-    found = gradient(*tensors, *cotangents)
-    if call.operands[0].dtype == torch.float32 and order == 2 and not in_parts:
+    second = gradient_of(_first(call, outputs, in_parts), len(tensors))
+    found = second(*tensors, *cotangents)
+    if call.operands[0].dtype == torch.float32 and not in_parts:
         # A step within the formula may overflow there, and not in float64.
-        narrow = gradient(*(x.float() for x in (*tensors, *cotangents)))
-        pairs = zip(narrow, found, strict=True)
+        pairs = zip(second(*(x.float() for x in (*tensors, *cotangents))), found, strict=True)
         found = [torch.where(x.isnan() & y.float().isfinite(), x, y) for x, y in pairs]
-    return slopes.judge_gradients([x.detach() for x in found], cotangents, _ORDERS[order])
+    return slopes.judge_gradients([x.detach() for x in found], cotangents, call.derivative)
 
 
-def _differentiable(call: SavedCall, operands: Tensors, in_parts: bool) -> Function:
-    places = [n for n, y in enumerate(call.results(*operands)) if y.requires_grad]
-
+def _first(call: SavedCall, outputs: list[int], in_parts: bool = False) -> Function:
     def results(*operands: Any) -> Tensors:
         found = call.results(*operands, in_parts=in_parts)
-        return [found[n] for n in places]
+        return [found[n] for n in outputs]
 
-    return results
-
-
-def _gradient(function: Function, count: int) -> Function:
-    """It takes `count` operands and then a cotangent for each result, and can be differentiated."""
-
-    def gradients(*tensors: Any) -> Tensors:
-        # Copies, as one operand may have been computed from another.
-        free = [x.clone().requires_grad_() for x in tensors[:count]]
-        pairs = zip(function(*free), tensors[count:], strict=True)
-        moving = [(y, u) for y, u in pairs if y.requires_grad and u is not None]
-        if not moving:
-            return [torch.zeros_like(x) for x in tensors[:count]]
-        results, cotangents = zip(*moving, strict=True)
-        found: Tensors = torch.autograd.grad(
-            results, free, cotangents, create_graph=True, materialize_grads=True
-        )
-        return found
-
-    return gradients
+    return gradient_of(results, len(call.edges))
 
 
-def rerouted(
-    call: SavedCall, own: Tensors, cotangents: Tensors, turn: Callable[[ByParts], Tensors | None]
-) -> tuple[Any, ...]:
-    """A node's gradients `own`, with the same values, but another way to differentiate them.
-
-    When they are, `turn` gets that way. It gives its results, or None to keep autograd's.
-    """
+def rerouted(call: SavedCall, own: Tensors, cotangents: Tensors, choose: Choice) -> tuple[Any, ...]:
+    """A node's gradients `own`, with the same values, but another way to differentiate them."""
     found, given = list(own), {n: x for n, x in enumerate(cotangents) if x is not None}
-    edges = {name: n for name, n in call.edges.items() if own[n] is not None}
-    if edges and given:
-        kept = [own[n] for n in edges.values()]
+    places = [n for n in call.edges.values() if own[n] is not None]
+    if places and given:
         constants = {x: None if x in call.edges else y for x, y in call.arguments.items()}
-        chosen = [list(call.edges).index(name) for name in edges]
-        bare = replace(call, arguments=constants)
-        by_parts = functools.partial(_by_parts, bare, list(given), chosen)
-        inputs = *call.operands, *given.values()
-        results = _Rerouted.apply(by_parts, turn, len(kept), *kept, *inputs)
-        for n, result in zip(edges.values(), results, strict=True):
+        by_parts = functools.partial(
+            _by_parts, replace(call, arguments=constants), list(given), places
+        )
+        inputs, kept = (*call.operands, *given.values()), [own[n] for n in places]
+        # `hvp` makes a third pass by the cotangents alone, which is no third gradient.
+        needed = len(call.edges) if call.is_backward else len(inputs)
+        results = _Rerouted.apply((by_parts, choose, len(kept), needed), *kept, *inputs)
+        for n, result in zip(places, results, strict=True):
             found[n] = result
     return tuple(found)
 
 
 def _by_parts(
-    call: SavedCall,
-    outputs: list[int],
-    chosen: list[int],
-    inputs: Tensors,
-    cotangents: Tensors,
-    on_third: Callable[[], None],
+    call: SavedCall, outputs: list[int], places: list[int], inputs: Tensors, cotangents: Tensors
 ) -> Tensors:
-    def results(*operands: Any) -> Tensors:
-        found = call.results(*operands, in_parts=True)
-        return [found[n] for n in outputs]
-
-    def first(*tensors: Any) -> Tensors:
-        found = _gradient(results, len(call.edges))(*tensors)
-        return [found[n] for n in chosen]
-
-    keeps_graph = torch.is_grad_enabled()
+    wide = {n: x.double() for n, x in zip(places, cotangents, strict=True) if x is not None}
     with torch.enable_grad():
-        wide: list[Any] = [
-            x if x is None else x.to(torch.float64, copy=True) for x in (*inputs, *cotangents)
-        ]
-        found = _gradient(first, len(inputs))(*wide)
-    for operand in wide[: len(call.edges) * keeps_graph]:
-        operand.register_hook(lambda _: on_third())
+        second = gradient_of(_first(call, outputs, in_parts=True), len(inputs))
+        found = second(*(x.double() for x in inputs), *map(wide.get, call.edges.values()))
     return [y.to(x.dtype) for x, y in zip(inputs, found, strict=True)]
 
 
 class _Rerouted(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(context: Any, by_parts: Any, turn: Any, count: int, *tensors: Any) -> Any:
-        context.by_parts, context.turn = by_parts, turn
+    def forward(context: Any, plan: Any, *tensors: Any) -> Any:
+        context.plan, count = plan, plan[2]
         context.set_materialize_grads(False)
         context.save_for_backward(*tensors[count:])
         return tuple(x.detach() for x in tensors[:count])
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> Any:
-        found = context.turn(lambda x: context.by_parts(context.saved_tensors, cotangents, x))
+        by_parts, choose, count, needed = context.plan
+        edges, found = context.next_functions[count:], None
+        if any(private_autograd.will_run(node) for node, _ in edges[:needed]):
+            found = choose(lambda: by_parts(context.saved_tensors, cotangents))
         if found is None:
-            rest = len(context.needs_input_grad) - 3 - len(cotangents)
-            return None, None, None, *cotangents, *[None] * rest
-        return None, None, None, *[None] * len(cotangents), *found
+            return None, *cotangents, *[None] * len(edges)
+        return None, *[None] * count, *found
 
 
 private.never_compile(_Rerouted.backward)

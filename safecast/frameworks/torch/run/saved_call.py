@@ -1,4 +1,8 @@
-"""The call of an op, read back from what its node in autograd's graph has saved."""
+"""The call of an op, read back from what its node in autograd's graph has saved.
+
+The op may be the fused backward kernel of another. Such a call is made as the gradient of the
+forward op, so that what this has saved, such as a mean, moves with the operands.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +18,16 @@ from safecast.frameworks.torch import private, private_autograd
 from safecast.frameworks.torch.ir.calls import flattened, op_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.run import derivative_ops
+from safecast.frameworks.torch.run.derivative_routes import gradient_of
 from safecast.frameworks.torch.run.kernels import kind_of
 from safecast.frameworks.torch.run.snapshot import is_ordinary
 
 # Too common to watch at each call, which reading a graph does not need.
 _MORE_OPS = ("gelu", "native_batch_norm", "silu")
-_RESTORED = {("momentum", "nativebatchnorm"), ("eps", "nativelayernorm")}
-"""Arguments that a node does not save, and that `saved_call` makes up for."""
+_COTANGENT, _DEVIATIONS = "grad_output", "result2"
+_ALSO_SAVED_AS = {"training": "train", _COTANGENT: "grad_out", _DEVIATIONS: "rstd"}
+_RESTORED = {("native_batch_norm", "momentum"), ("native_layer_norm", "eps")}
+"""Arguments that no node saves, and that `saved_call` makes up for."""
 
 
 @dataclass
@@ -31,8 +38,17 @@ class SavedCall:
     """For each differentiated argument, its place among the node's gradients."""
 
     @property
+    def is_backward(self) -> bool:
+        return _COTANGENT in self.arguments
+
+    @property
+    def derivative(self) -> str:
+        """What the gradient of this call's gradient is to the op."""
+        return "third gradient" if self.is_backward else "second gradient"
+
+    @property
     def name(self) -> str:
-        return f"a higher gradient of {op_name(self.op)}"
+        return f"the {self.derivative} of {op_name(self.op)}"
 
     @property
     def kind(self) -> Hashable:
@@ -51,9 +67,22 @@ class SavedCall:
             if name not in given:  # a copy, since a batch norm writes to its statistics
                 is_float = torch.is_tensor(x) and x.is_floating_point()
                 given[name] = x.detach().to(operands[0].dtype, copy=True) if is_float else x
-        keywords = {x.name for x in private.schema(self.op).arguments if x.kwarg_only}
-        positional = [given[name] for name in self.arguments if name not in keywords]
-        return flattened([function(*positional, **{x: given[x] for x in keywords & given.keys()})])
+
+        def call(given: dict[str, Any]) -> list[Any]:
+            parameters = private.schema(self.op).arguments
+            keywords = {x.name: given[x.name] for x in parameters if x.kwarg_only}
+            positional = [given[x.name] for x in parameters if not x.kwarg_only]
+            return flattened([function(*positional, **keywords)])
+
+        if not self.is_backward:
+            return call(given)
+        names = ["input", "weight", "bias"] if "input" in given else ["self"]
+        free = [name for name in names if given[name] is not None]
+        gradient = gradient_of(
+            lambda *x: call(given | dict(zip(free, x, strict=True)))[:1], len(free)
+        )
+        found = gradient(*(given[name] for name in free), given[_COTANGENT])
+        return [found[free.index(x)] if x in free else found[0].new_zeros(1) for x in names]
 
 
 def saved_calls(outputs: Sequence[Any]) -> Iterator[tuple[Node, SavedCall]]:
@@ -64,61 +93,73 @@ def saved_calls(outputs: Sequence[Any]) -> Iterator[tuple[Node, SavedCall]]:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             pending += [edge for edge, _ in node.next_functions]
-            if _op_of(node.__class__) and (call := saved_call(node)):
+            if call := saved_call(node):
                 yield node, call
 
 
 def saved_call(node: Any) -> SavedCall | None:
     """None if the node has not kept its operands as plain real tensors on the CPU."""
-    if not (op := _op_of(node.__class__)) or private_autograd.is_overridden(op):
+    op, names = _layout(node.__class__)
+    if op is None or private_autograd.is_overridden(op):
         return None
-    parameters = private.parameter_types(op)
-    arguments = private_autograd.saved_arguments(node, [name for name, _ in parameters])
+    saved = private_autograd.saved_arguments(node, list(names.values()))
+    arguments: dict[str, Any] = {name: saved.get(place) for name, place in names.items()}
+    deviations = arguments.pop(_DEVIATIONS, None)
     tensors = {name: x for name, x in arguments.items() if torch.is_tensor(x)}
     if not all(is_ordinary(x) and x.is_cpu and not x.is_complex() for x in tensors.values()):
         return None
-    candidates = [
-        name
-        for name, kind in parameters
-        if "Tensor" in kind and (name not in tensors or tensors[name].is_floating_point())
-    ]
-    edges = {}
-    for n, (name, (edge, _)) in enumerate(zip(candidates, node.next_functions, strict=False)):
-        if edge and (x := tensors.get(name)) is not None:
-            if edge is not x.grad_fn and getattr(edge, "variable", None) is not x:
-                return None
+    edges: dict[str, int] = {}
+    for n, edge in enumerate(node.next_functions):
+        fitting = (name for name, x in tensors.items() if name not in edges and _leads_to(edge, x))
+        if name := next(fitting, ""):
             edges[name] = n
-    if edges and "momentum" in arguments:
+    if not (edges and all(tensors[name].numel() for name in edges)):
+        return None
+    if "momentum" in arguments:
         arguments["momentum"] = 0.0
-    if edges and "normalized_shape" in arguments:
-        saved = private_autograd.saved_arguments(node, ["result2"])
-        arguments["eps"] = _epsilon(arguments["input"], saved["result2"])
-    return SavedCall(op, arguments, edges) if edges else None
+    if deviations is not None:
+        arguments["eps"] = _epsilon(arguments["input"], deviations)
+    if "bias" in arguments and "bias" not in tensors and "weight" in tensors:
+        arguments["bias"] = torch.zeros_like(tensors["weight"])  # no gradient turns on its value
+    return SavedCall(op, arguments, edges)
+
+
+def _leads_to(edge: tuple[Any, int], x: Any) -> bool:
+    if x.grad_fn is None:
+        return getattr(edge[0], "variable", None) is x
+    return edge == (x.grad_fn, x.output_nr)
 
 
 def _epsilon(x: Any, inverse_deviations: Any) -> float:
-    """A layer norm's, which its node does not save. The flattest row shows it best."""
-    if not x.numel():
-        return 0
+    """A layer norm's. The flattest row shows it best."""
     rows = x.detach().reshape(inverse_deviations.numel(), -1)
     most, row = inverse_deviations.detach().flatten().double().max(0)
     return max(float(most**-2 - rows[row].double().var(correction=0)), 1e-30)
 
 
 @functools.lru_cache(maxsize=1024)
-def _op_of(node_type: Any) -> Operator | None:
-    """The longest overload whose arguments such a node saves."""
+def _layout(node_type: Any) -> tuple[Operator | None, dict[str, str]]:
+    """The longest overload whose arguments such a node saves, and the names it saves them by."""
 
-    def fits(parameter: Any) -> bool:
-        name, kind = parameter.name, str(parameter.type)
-        if not private_autograd.saves(node_type, name):
+    def saved_as(name: str) -> str:
+        return name if private_autograd.saves(node_type, name) else _ALSO_SAVED_AS.get(name, name)
+
+    def fits(op: Operator, name: str, kind: str) -> bool:
+        if not private_autograd.saves(node_type, saved_as(name)):
             is_spare = name in ("bias", "dtype") and kind.startswith("Optional")
-            return is_spare or (name, letters) in _RESTORED
-        return private_autograd.saves(node_type, name, as_tensor=True) == ("Tensor" in kind)
+            return is_spare or (op_name(op), name) in _RESTORED
+        return private_autograd.saves(node_type, saved_as(name), True) == ("Tensor" in kind)
 
-    overloads = _ops_by_letters().get(letters := private_autograd.op_letters(node_type), ())
-    found = [op for op in overloads if all(map(fits, private.schema(op).arguments))]
-    return max(found, key=lambda op: len(private.schema(op).arguments), default=None)
+    letters = private_autograd.op_letters(node_type)
+    overloads = _ops_by_letters().get(letters.removesuffix("backward"), ())
+    found = [op for op in overloads if all(fits(op, *x) for x in private.parameter_types(op))]
+    is_backward = letters.endswith("backward")
+    if not found or (is_backward and not private_autograd.saves(node_type, saved_as(_COTANGENT))):
+        return None, {}
+    op = max(found, key=lambda op: len(private.parameter_types(op)))
+    names = [name for name, _ in private.parameter_types(op)]
+    names += [_COTANGENT] * is_backward + [_DEVIATIONS] * ((op_name(op), "eps") in _RESTORED)
+    return op, {name: saved_as(name) for name in names}
 
 
 @functools.cache

@@ -29,7 +29,6 @@ class Fault:
     """Until a derivative is taken. A program may ask for gradients, and never compute them."""
     route: str = ""
     outputs: Sequence[int] = ()
-    order: int = 1
 
     def report(self) -> None:
         report, self.unsent_report = self.unsent_report, None

@@ -63,13 +63,13 @@ class WatchedHigherGradients(Watched):
     def _examine(self, kind: Kind, call: SavedCall) -> None:
         check, verdict = kind.check, None
         with self._accounting(kind), check.charged(), check.or_unchecked():
-            verdict, order = higher_gradients.judge(call, self._watch.self_check.is_thorough)
+            verdict = higher_gradients.judge(call, self._watch.self_check.is_thorough)
         if verdict is None:
             return
         cure = Variants([PARTS], lambda _: True, functools.partial(setattr, kind, "route"))
         report = functools.partial(check.judge, [lambda: verdict], cure)
         if verdict.is_wrong:
-            self._faults[kind], self.is_convicted = Fault(report, order=order), True
+            self._faults[kind], self.is_convicted = Fault(report), True
         else:
             report()
 
@@ -78,19 +78,14 @@ class WatchedHigherGradients(Watched):
             return None
         with self._checking():
             call = saved_call(private_autograd.running_node())
-        turn = functools.partial(self._second_gradients, kind)
-        return higher_gradients.rerouted(call, own, given, turn) if call else None
+        choose = functools.partial(self._choose, kind)
+        return higher_gradients.rerouted(call, own, given, choose) if call else None
 
-    def _second_gradients(self, kind: Kind, by_parts: higher_gradients.ByParts) -> Any:
-        fault, heals = self._faults[kind], self._watch.self_check.heals
-        if fault.order > 2 and not torch.is_grad_enabled():
-            return None
-        # A third pass may be by a cotangent alone, as in `hvp`, and the fault is not in that.
-        if fault.order == 2 or not heals:
-            fault.report()
+    def _choose(self, kind: Kind, by_parts: Callable[[], Any]) -> Any:
+        self._faults[kind].report()
         kind.check.refuse_if_wrong()
         with self._pausing():
-            return by_parts(fault.report) if heals else None
+            return by_parts() if kind.route else None
 
 
 private.never_compile(WatchedHigherGradients._hook)
