@@ -186,3 +186,14 @@ def test_verify_finds_it(python, write):
         pytest.skip("this torch has the right formula")
     done = python("-m", "safecast", "verify", script)
     assert done.returncode == 1 and "second gradient is nan" in done.stdout + done.stderr
+
+
+def test_a_first_check_spends_no_budget_on_imports(python, write):
+    script = """
+        import sys, torch, safecast
+        safecast.install()
+        x = torch.ones(3, requires_grad=True)
+        torch.autograd.grad(torch.nn.functional.silu(x).sum(), x, create_graph=True)
+        print(safecast.status().self_check.to_json()["derivative_right"], "sympy" in sys.modules)
+        """
+    assert python(write("second.py", script)).stdout == "1 False\n"

@@ -95,6 +95,13 @@ def is_plain(tensors: Sequence[Any]) -> bool:
     return not (is_batched or is_dual or _functorch.get_interpreter_stack())
 
 
+def gradients(results: Sequence[Any], operands: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+    """With their graph. `autograd.grad` would import SymPy, which uses up a young budget."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(results), tuple(cotangents), True, True, tuple(operands), True, accumulate_grad=False
+    )
+
+
 def running_node() -> Any:
     return torch._C._current_autograd_node()
 

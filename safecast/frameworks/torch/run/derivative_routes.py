@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+from safecast.frameworks.torch import private_autograd
 from safecast.judge.tolerance import TOLERANCES
 
 Tensors = Sequence[Any]
@@ -107,10 +108,8 @@ def gradient_of(function: Function, count: int) -> Function:
         if not (moving := [(y, u) for y, u in pairs if y.requires_grad and u is not None]):
             return [torch.zeros_like(x) for x in free]
         results, cotangents = zip(*moving, strict=True)
-        found: Tensors = torch.autograd.grad(
-            results, free, cotangents, create_graph=True, materialize_grads=True
-        )
-        return found
+        found = zip(free, private_autograd.gradients(results, free, cotangents), strict=True)
+        return [torch.zeros_like(x) if y is None else y for x, y in found]
 
     return gradients
 
