@@ -25,7 +25,7 @@ _SENTENCES = {
     "attached": "guarding {framework}",
     "fired": "the rule {rule} fired",
     "checked": "a call of {program} is {verdict}",
-    "wrong": "the compiler gets {program} wrong ({verdict})",
+    "wrong": "{program} went wrong ({verdict})",
     "healed": "{program} is healed by the variant '{variant}'",
     "unguarded": "NOT guarding {program}",
 }

@@ -34,6 +34,7 @@ _MEASURED_ON_CPU = {
     "jittered roundings": Tolerance(32, {"narrow": 2}, narrow_margin=4),
     "interpreted roundings": Tolerance(32, least_share=0.01, margin=16),
     "float64 kernel": Tolerance(16, least_share=1e-3),
+    "optimizer's step": Tolerance(4, least_share=0.01),
     "probe": Tolerance(4, least_share=1e-4),
 }
 # CUDA's rows are not measured. The adapters widen them where TF32 or sums in half types are on.

@@ -191,3 +191,17 @@ def test_the_encoders_fast_path_adds_a_float_mask(kind, norm_first, fired):
         layer.eval()(x, **{kind: torch.where(bias > 0.8, -math.inf, 0.0)})
         assert fired() == set()
         torch.testing.assert_close(layer(x, **{kind: bias}), layer.train()(x, **{kind: bias}))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_halves_are_sampled_as_in_float32(mode, dtype):
+    def sampled(*operands):
+        result = F.grid_sample(*operands, mode, "border", align_corners=False)
+        return [x.to(dtype) for x in (result, *torch.autograd.grad(result.sum(), operands))]
+
+    operands = integers(1, 2, 200, 300), integers(1, 5, 5, 2) / 4
+    right = sampled(*(x.float().requires_grad_() for x in operands))
+    safecast.install(force="aten-grid-sample-computes-in-half")
+    got = sampled(*(x.to(dtype).requires_grad_() for x in operands))
+    torch.testing.assert_close(got, right, atol=0, rtol=0)

@@ -78,6 +78,11 @@ def attend(x):
     )
 
 
+def recur(x, **settings):
+    torch.manual_seed(0)
+    return torch.nn.LSTM(3, 4, **settings).to(x.dtype)(x)[0]
+
+
 ROWS, SQUARE = torch.tensor([0, 2, 2, 1]), normal(5, 5) + 4 * torch.eye(5)
 FAULTS = {
     "product": (aten.mm.default, in_float32, lambda: normal(3, 4) @ normal(4, 5)),
@@ -133,6 +138,27 @@ FAULTS = {
         aten.embedding_dense_backward.default,
         always,
         lambda: gradient(lambda x: F.embedding(ROWS, x), normal(3, 2)),
+    ),
+    "accumulation by index": (
+        aten._index_put_impl_.default,
+        in_float32,
+        lambda: torch.ones(3, 2).index_put_((ROWS,), torch.tensor(2.0), accumulate=True),
+    ),
+    "LSTM": (aten.mkldnn_rnn_layer.default, always, lambda: recur(normal(5, 2, 3))),
+    "LSTM's gradient": (
+        aten.mkldnn_rnn_layer_backward.default,
+        always,
+        lambda: gradient(lambda x: recur(x, bias=False), normal(5, 2, 3)),
+    ),
+    "resampling": (
+        aten.grid_sampler_2d.default,
+        in_float32,
+        lambda: F.grid_sample(normal(1, 2, 5, 6), normal(1, 3, 3, 2), align_corners=False),
+    ),
+    "padding's gradient": (
+        aten.replication_pad1d_backward.default,
+        in_float32,
+        lambda: gradient(lambda x: F.pad(x, (2, 3), "replicate"), normal(2, 3, 4)),
     ),
     "solve": (
         aten._linalg_solve_ex.default,
@@ -332,6 +358,11 @@ ROUNDED = {
     "those of a gradient": lambda: gradient(
         lambda x: F.interpolate(x, (2, 333), mode="bilinear"), normal(1, 1, 2, 50000)
     ),
+    "the gradient of a grid that meets the pixels": lambda: gradient(
+        lambda x: F.grid_sample(normal(1, 2, 50, 70), x, align_corners=True),
+        F.affine_grid(torch.eye(2, 3)[None], [1, 2, 50, 70], align_corners=True),
+    ),
+    "a long LSTM": lambda: gradient(lambda x: recur(x, bidirectional=True), normal(500, 2, 3) * 9),
     "a threshold": lambda: F.softplus(torch.full((999,), 0.1), threshold=0.1),
 }
 

@@ -52,6 +52,8 @@ KEY_TILE = 128
 """cuDNN takes so many keys at a time."""
 WIDENED = (*_MATH, "histc")
 """The eager kernels that are watched when a probe's graphs are collected."""
+FUSED_STEPS = _words("_fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_")
+_GRID_SAMPLERS = tuple(f"grid_sampler_{n}d{way}" for n in (2, 3) for way in ("", "_backward"))
 _CONVOLUTIONS = ("convolution", "transposed_convolution_backward")
 _CALLS = ("compiled_forward", "compiled_backward")
 _LOOPS = _words("local_buffer loop_split outer_loop_fusion tile_2d")
@@ -61,7 +63,7 @@ _OTHERS = _words(f"""
     adaptive_max_pool2d adaptive_max_pool3d addbmm addmm addmv addr all amax amin aminmax any arange
     argmax argmin avg_pool2d avg_pool2d_backward avg_pool3d avg_pool3d_backward baddbmm bmm
     bucketize col2im channel_shuffle convolution_backward copy_ cummax cummin cumprod cumsum dot
-    embedding_dense_backward full fractional_max_pool2d fractional_max_pool3d grid_sampler_2d histc
+    embedding_dense_backward full fractional_max_pool2d fractional_max_pool3d histc
     im2col index_add index_copy index_fill index_select interpolate iota item linalg_lu_factor_ex
     linalg_vector_norm linspace logcumsumexp logsumexp max max_pool2d_with_indices
     max_pool2d_with_indices_backward max_pool3d_with_indices mean min mm multi_margin_loss
@@ -70,7 +72,7 @@ _OTHERS = _words(f"""
     replication_pad1d replication_pad2d scalar_tensor searchsorted sort std std_mean sum topk tril
     triu upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d var var_mean xor_sum {_FLASH} {_FLASH}_backward
-    {_CUDNN} {_CUDNN}_backward {_EFFICIENT} linalg_solve_triangular
+    {_CUDNN} {_CUDNN}_backward {_EFFICIENT} linalg_matrix_exp linalg_solve_triangular
 """)
 _GROUPS = {
     "elementwise": ELEMENTWISE,
@@ -84,6 +86,8 @@ _GROUPS = {
 OPS = (
     *(op for group in _GROUPS.values() for op in group),
     *_OTHERS,
+    *FUSED_STEPS,
+    *_GRID_SAMPLERS,
     *_CONVOLUTIONS,
     *_LOOPS,
     *_CALLS,
@@ -136,6 +140,7 @@ _ATTRIBUTES = {
     **dict.fromkeys(
         _words("create_graph stale_input tangents"), AttributeSpec(words=TRUTH.words, ops=_CALLS)
     ),
+    "alike_layouts": AttributeSpec(words=TRUTH.words, ops=FUSED_STEPS),
     "consequence": AttributeSpec(words=("cancellation", "decision", "widening")),
     "copy_of": AttributeSpec(
         words=_words("changed_input copied_twice other_output returned_input viewed_copy")
@@ -213,6 +218,15 @@ _REMEDIES = {
     ),
     "count-rows": RemedySpec(
         "kernels.count_rows", "a pass over the gradient", ops=("_embedding_bag_dense_backward",)
+    ),
+    "in-float32": RemedySpec(
+        "kernels.in_float32", "copies of operands", ops=(*_GRID_SAMPLERS, "linalg_matrix_exp")
+    ),
+    "step-contiguously": RemedySpec(
+        "kernels.step_contiguously", "copies of some parameters and their state", ops=FUSED_STEPS
+    ),
+    "step-in-float32": RemedySpec(
+        "kernels.step_in_float32", "copies of the parameters and their state", ops=FUSED_STEPS
     ),
     "positive-scale": RemedySpec(
         "kernels.positive_scale", "a copy of the query", ops=(_FLASH, f"{_FLASH}_backward")

@@ -17,6 +17,7 @@ from safecast.frameworks.torch.guard.remedies.kernels import SCREENS, Arguments,
 from safecast.frameworks.torch.guard.stages import Stages, remedy_of
 from safecast.frameworks.torch.ir.calls import FROM_DATA, Call, named_arguments
 from safecast.frameworks.torch.private import Function, Operator
+from safecast.frameworks.torch.vocabulary import FUSED_STEPS
 from safecast.table import Pattern, Rule
 
 Screen = Callable[[tuple[Any, ...], Arguments], bool]
@@ -26,7 +27,9 @@ _NON_FINITE = "finite", frozenset({"false"})
 
 def forms_of(name: str, device: str) -> Iterator[tuple[Any, Any]]:
     """Each form of an op that has a kernel, in place and `out=` too, with the form that returns a
-    new tensor. The others are written in terms of these."""
+    new tensor. The others are written in terms of these. A fused step stands for itself."""
+    if name in FUSED_STEPS:
+        return ((op, op) for op in private.overloads(name))
     forms = [*private.overloads(name), *private.overloads(f"{name}_")]
     ops = [op for op in forms if private.has_kernel(op, device.upper())]
     ops = forms[:1] if all(private.schema(op).is_mutable for op in ops) else ops
@@ -150,7 +153,7 @@ def signature_of(arguments: tuple[Any, ...], options: Arguments) -> tuple[Any, .
     parts: list[Any] = [*options]
     for x in (*arguments, *options.values()):
         if type(x) is list:
-            parts.append(tuple(x))
+            parts.append(signature_of(tuple(x), {}) if x and type(x[0]) is not int else tuple(x))
         elif isinstance(x, torch.Tensor):
             parts.append((x.dtype, x.shape, x.stride(), x.is_conj() or x.is_neg()))
         else:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from safecast.frameworks.torch import private
+from safecast.frameworks.torch.ir.optimizer_steps import has_alike_layouts
 from safecast.frameworks.torch.vocabulary import ARGUMENTS, KEY_TILE
 from safecast.table.graph import UNKNOWN, Attribute
 from safecast.table.model import DYNAMIC, TensorType
@@ -280,6 +281,7 @@ def _last_tile(call: Call) -> Attribute:
 _ATTRIBUTES: Mapping[str, Callable[[Call], Attribute]] = {
     "layout": lambda call: [word for tensor in call.tensors[:1] for word in _layout(tensor)],
     "layouts": lambda call: [word for tensor in call.tensors for word in _layout(tensor)],
+    "alike_layouts": lambda call: truth(has_alike_layouts(call.arguments.values())),
     "literals": _literals,
     "kernel": _largest("kernel"),
     "stride": _largest("stride"),

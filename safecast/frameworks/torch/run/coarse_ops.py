@@ -11,7 +11,9 @@ import torch
 from safecast import host
 from safecast.frameworks.torch import devices, facts
 
-_PRODUCTS = re.compile(r"mm$|mm_activation|conv|attention|^(addmv|mv|dot|linear|matmul|einsum)$")
+_PRODUCTS = re.compile(
+    r"mm$|mm_activation|conv|attention|rnn|matrix_exp|^(addmv|mv|v?dot|linear|matmul|einsum)$"
+)
 _INTERPOLATIONS = re.compile(r"upsample_.*(linear|cubic)|^grid_sampler|^interpolate$")
 _TF32_LOSS, _BFLOAT16_LOSS = 2**13, 2**16
 """They keep 10 and 7 of float32's 23 bits."""
@@ -31,7 +33,9 @@ def coarsening(op: str, operand: Any) -> float:
 def _of_onednn(op: str, dtype: torch.dtype) -> float:
     if dtype != torch.float32:
         return 1
-    allowed = set(map(devices.onednn_precision, ["matmul", *["conv"] * ("conv" in op)]))
+    allowed = {
+        devices.onednn_precision(x) for x in ("matmul", "conv", "rnn") if x in f"matmul {op}"
+    }
     if "bf16" in allowed or facts.variable_that_was_on():
         return _BFLOAT16_LOSS
     # Many scripts allow TF32 for a GPU's sake. Among CPUs, only some with AMX take it.

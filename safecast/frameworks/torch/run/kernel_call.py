@@ -34,7 +34,7 @@ _KEEPING_NAN = (
 )  # fmt: skip
 _ATTENTION = "_scaled_dot_product_"
 _BY_HEAD = ("grad_out", "grad_out_", "query", "key", "value", "attn_mask", "attn_bias")
-_WORKSPACE = ("cum_seq_q", "cum_seq_k", "philox_seed", "philox_offset")
+_WORKSPACE = ("cum_seq_q", "cum_seq_k", "philox_seed", "philox_offset", "workspace")
 _BY_BATCH = {
     "bmm": ("self", "mat2"),
     "convolution": ("input",),
@@ -73,6 +73,8 @@ def has_route(name: str, given: Arguments) -> bool:
         is_square = given["query"].shape[2] == given["key"].shape[2]
         if given["dropout_p"] or (given["is_causal"] and not is_square):
             return False
+    if given.get("accumulate") is False or given.get("sorted") is False:
+        return False  # the order of its writes, or of its results, is open
     if not all(can_copy(x) and x.numel() for x in tensors):
         return False
     if any(is_inexact(x) and x.itemsize < 2 for x in tensors):
@@ -213,6 +215,10 @@ class KernelCall:
             return self._one_by_one(wide_given | {"driver": "gelsd"} if is_pivoted else wide_given)
         if seed and (operand := given.get("query", given.get("input"))) is not None:
             wide_given["last_place"] = torch.finfo(operand.dtype).eps if is_inexact(operand) else 0
+        if seed and "grid" in given:  # across any edge of a pixel that it all but meets
+            step = 4 * torch.finfo(torch.promote_types(given["grid"].dtype, torch.float32)).eps
+            grid = kernels.widened(given["grid"])
+            wide_given["grid"] = grid + (-1) ** seed * step * (1 + grid.abs())
         formula = FORMULAS.get(self._name) or (_is_plain(given) and LAST_RESORTS.get(self._name))
         return (
             formula(wide_given)

@@ -17,6 +17,7 @@ import torch
 
 from safecast.frameworks.torch import devices
 from safecast.frameworks.torch.guard.remedies.kernels import Arguments, add_mask
+from safecast.frameworks.torch.run.recurrent import lstm, lstm_backward
 
 Results = tuple[Any, ...]
 Formula = Callable[[Arguments], Results]
@@ -217,6 +218,9 @@ FORMULAS: Mapping[str, Formula] = {
     "scatter_add": _on_host(scatter_add),
     "index_add": _on_host(index_add),
     "_int_mm": _on_host(integer_product),
+    "_weight_int8pack_mm": lambda x: (x["self"] @ x["mat2"].T.double() * x["scales"],),
+    "mkldnn_rnn_layer": lstm,
+    "mkldnn_rnn_layer_backward": lstm_backward,
 }
 LAST_RESORTS: Mapping[str, Formula] = dict.fromkeys(("mm", "bmm"), _on_host(product))
 """For operands that float64 would not change."""

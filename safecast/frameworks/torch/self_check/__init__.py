@@ -4,7 +4,7 @@
 |---|---|---|
 | `frames` | what Dynamo has traced | the user's own function |
 | `graphs` | what Inductor has compiled | Dynamo's graph, op by op |
-| `kernels` | ATen's and its libraries' kernels | float64, a formula or a residual |
+| `kernels`, `steps` | ATen's and its libraries' kernels | float64, a formula or a residual |
 | `derivatives`, `higher_gradients` | autograd's formulas | finite differences |
 """
 
@@ -22,14 +22,16 @@ from safecast.frameworks.torch.private_frames import Trace
 from safecast.frameworks.torch.self_check.derivatives import watched_derivatives
 from safecast.frameworks.torch.self_check.higher_gradients import WatchedHigherGradients
 from safecast.frameworks.torch.self_check.kernels import watched_kernels
+from safecast.frameworks.torch.self_check.steps import watched_steps
 from safecast.frameworks.torch.self_check.watch import KernelWatch
 from safecast.self_check.check import SelfCheck
 
 
 def check_programs(self_check: SelfCheck) -> Detach:
     with contextlib.ExitStack() as undo:
-        sources = watched_kernels, watched_derivatives, lambda x: [WatchedHigherGradients(x)]
-        undo.callback(KernelWatch(self_check).attach(*sources))
+        sources = watched_kernels, watched_steps, watched_derivatives
+        watch = KernelWatch(self_check)
+        undo.callback(watch.attach(*sources, lambda x: [WatchedHigherGradients(x)]))
         compile = functools.partial(_compile, self_check)
         undo.callback(tap.attach(compile, self_check.count_unchecked, self_check.guard.devices))
         undo.callback(tap.attach_to_frames(functools.partial(_check_frame, self_check)))

@@ -16,47 +16,25 @@ from safecast.frameworks.torch.ir.calls import flattened, named_arguments, op_na
 from safecast.frameworks.torch.private import Function, Operator
 from safecast.frameworks.torch.run import kernel_call
 from safecast.frameworks.torch.run.kernel_call import KernelCall
+from safecast.frameworks.torch.run.kernel_ops import IN_PLACE, ON_CUDA, WATCHED
 from safecast.frameworks.torch.run.kernels import kind_of
 from safecast.frameworks.torch.run.own_work import THREAD
-from safecast.frameworks.torch.run.residuals import EQUATIONS
 from safecast.frameworks.torch.run.snapshot import address, written_by
-from safecast.frameworks.torch.run.written_out import FORMULAS
 from safecast.frameworks.torch.self_check.watch import KernelWatch, Kind, Watched, seconds_since
 from safecast.judge import RIGHT
 from safecast.self_check.budget import BUDGET
 from safecast.self_check.check import Variants
 
-# Not the four basic operations: a number that is given to them would lose digits on its way.
-_BY_FLOAT64 = """
-    mm addmm bmm baddbmm addbmm addmv dot _addmm_activation convolution convolution_backward
-    native_group_norm_backward native_batch_norm_backward linalg_vector_norm norm _cdist_forward
-    sum nansum mean prod var std var_mean cumsum cumprod _logcumsumexp histc
-    _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data nll_loss_forward
-    scatter_reduce index_reduce _embedding_bag _embedding_bag_forward_only
-    avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d _adaptive_avg_pool2d_backward
-    max_pool2d_with_indices upsample_bilinear2d upsample_bilinear2d_backward upsample_bicubic2d
-    _fft_r2c _fft_c2c fmod remainder sinh cosh asinh acosh atanh expm1 log1p erf erfc erfinv
-    lgamma digamma i0 special_i1 softplus
-    """
-_WATCHED = (
-    *sorted(FORMULAS.keys() - {"_embedding_bag_backward"}),
-    *EQUATIONS,
-    *_BY_FLOAT64.split(),
-)
-_ON_CUDA = ("upsample_nearest2d",)
-"""For their indices of 32 bits."""
 _MOST_SIGNATURES = 1024
 """For each op."""
 
 
 def watched_kernels(watch: KernelWatch) -> Iterator[WatchedOp]:
-    return (
-        WatchedOp(watch, device, op, pure)
-        for device in filter(private.key_of, watch.self_check.guard.devices)
-        for name in (*_WATCHED, *_ON_CUDA * (device == "cuda"))
-        for op, pure in forms_of(name, device)
-        if private.has_own_kernel(op)
-    )
+    for device in filter(private.key_of, watch.self_check.guard.devices):
+        names = *WATCHED, *ON_CUDA * (device == "cuda")
+        forms = [pair for name in names for pair in forms_of(name, device)]
+        forms += [(private.overloads(f"{x}_")[0], private.overloads(x)[0]) for x in IN_PLACE]
+        yield from (WatchedOp(watch, device, *x) for x in forms if private.has_own_kernel(x[0]))
 
 
 class WatchedOp(Watched):

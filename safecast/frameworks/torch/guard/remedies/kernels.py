@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from safecast.frameworks.torch.ir.calls import flattened, norm_order
+from safecast.frameworks.torch.ir.optimizer_steps import has_alike_layouts
 from safecast.frameworks.torch.vocabulary import KEY_TILE
 
 Arguments = Mapping[str, Any]
@@ -56,6 +57,46 @@ def widen(kernel: Kernel, arguments: Arguments) -> Any:
         if result is not None and result.shape == values.shape:  # else it is only a workspace
             result.copy_(values)
     return like
+
+
+def in_float32(kernel: Kernel, arguments: Arguments) -> Any:
+    """Unlike `widen`, it never runs the kernel on halves, where that may corrupt memory."""
+    dtypes = {x.dtype for x in arguments.values() if isinstance(x, Tensor)}
+    if len(dtypes) > 1:  # for the kernel to refuse
+        return kernel(arguments)
+    results, dtype = kernel(_mapped(arguments, _widened_half)), dtypes.pop()
+    if isinstance(results, Tensor):
+        return results.to(dtype)
+    return tuple(x if x is None else x.to(dtype) for x in results)
+
+
+def _is_half(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16)
+
+
+def _widened_half(x: Any) -> Any:
+    return x.float() if _is_half(x) else x
+
+
+def step_contiguously(kernel: Kernel, arguments: Arguments) -> None:
+    """The kernel walks through a parameter, its gradient and its state in the order of memory."""
+    _step_on_copies(kernel, arguments, Tensor.contiguous)
+
+
+def step_in_float32(kernel: Kernel, arguments: Arguments) -> None:
+    """Rounds each parameter and its state once."""
+    _step_on_copies(kernel, arguments, _widened_half)
+
+
+def _step_on_copies(kernel: Kernel, arguments: Arguments, copy: Callable[[Any], Any]) -> None:
+    lists = {name: list(map(copy, x)) for name, x in arguments.items() if type(x) is list}
+    kernel({**arguments, **lists})
+    if arguments["grad_scale"] is None:  # else the kernel stores them unscaled
+        del lists["grads"]
+    for name, stepped in lists.items():
+        for own, new in zip(arguments[name], stepped, strict=True):
+            if own is not new:
+                own.data.copy_(new)
 
 
 def subsample_input(kernel: Kernel, arguments: Arguments) -> Any:
@@ -165,6 +206,9 @@ SCREENS: Mapping[str, Callable[[tuple[Any, ...], Arguments], bool]] = {
     "norm-in-blocks": lambda arguments, options: arguments[0].numel() > 16 * _BLOCK,
     "one-matrix-at-a-time": lambda arguments, options: arguments[0].dim() > 2,
     "add-mask": lambda arguments, options: len(arguments) > 9 and arguments[9] is not None,
+    "in-float32": lambda arguments, options: _is_half(arguments[0]),
+    "step-contiguously": lambda arguments, options: not has_alike_layouts(arguments),
+    "step-in-float32": lambda arguments, options: any(map(_is_half, arguments[0][:1])),
     "scalar-loop": _has_floats,
     "widen": _has_floats,
     "pad-keys": lambda arguments, options: arguments[2].shape[-2] % KEY_TILE > 0,
