@@ -375,6 +375,24 @@ def test_what_torch_must_round_convicts_no_kernel(name):
     assert safecast.status().self_check.to_json()["kernel_right"] > 0
 
 
+ADDITIONS = {
+    "index_put_": lambda x: x.index_put_((torch.arange(4),), torch.ones(4, 3), accumulate=True),
+    "index_add_": lambda x: x.index_add_(1, torch.arange(3), torch.ones(4, 3)),
+    "scatter_add_": lambda x: x.scatter_add_(1, torch.arange(3).repeat(4, 1), torch.ones(4, 3)),
+}
+
+
+@pytest.mark.parametrize("name", ADDITIONS)
+def test_adding_into_windows_that_overlap_is_left_as_it_is(name):
+    def overlap_add():
+        ADDITIONS[name]((signal := torch.zeros(6)).unfold(0, 3, 1))
+        return signal.tolist()
+
+    unguarded = overlap_add()
+    safecast.install(verify=True)
+    assert overlap_add() == unguarded == [1, 2, 3, 3, 2, 1]
+
+
 @pytest.mark.parametrize("precision", ["medium", "highest"])
 def test_a_product_may_be_as_coarse_as_the_program_allows(precision):
     """As with AMX, or on Arm. Other CPUs do not take the offer."""

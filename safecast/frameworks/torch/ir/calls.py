@@ -137,6 +137,18 @@ def hint_of(size: Any) -> int | None:
     return size if type(size) is int else size.node.hint
 
 
+def may_overlap_itself(x: Any) -> bool:
+    """False for dynamic sizes: a cotangent of such sizes is dense anyway."""
+    if any(type(number) is not int for number in (*x.shape, *x.stride())):
+        return False
+    reach = 0
+    for stride, length in sorted(zip(x.stride(), x.shape, strict=True)):
+        if length > 1 and stride <= reach:
+            return True
+        reach += stride * (length - 1)
+    return False
+
+
 def _layout(tensor: Tensor) -> list[str]:
     if tensor.layout != torch.strided or tensor.is_nested:
         return []

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from safecast.frameworks.torch import private
 from safecast.frameworks.torch.devices import autocasts
-from safecast.frameworks.torch.ir.calls import flattened, truth
+from safecast.frameworks.torch.ir.calls import flattened, may_overlap_itself, truth
 from safecast.frameworks.torch.ir.fx_view import FxView, device_type_of, example, node_name
 from safecast.table.graph import UNKNOWN, Attribute
 
@@ -115,7 +115,7 @@ class SourceGraph(FxView):
         returned = (x for x in _views_of(op) if any(user.op == "output" for user in x.users))
         values = flattened(example(list(returned)))
         return not self._returns_input(op) and any(
-            _needs_gradient(x) and _may_overlap(x) for x in values
+            _needs_gradient(x) and may_overlap_itself(x) for x in values
         )
 
     def _shares_writes(self, op: Any) -> bool:
@@ -134,18 +134,6 @@ class SourceGraph(FxView):
 
 def _needs_gradient(value: Any) -> bool:
     return any(getattr(x, "requires_grad", False) for x in private.layers_of(value))
-
-
-def _may_overlap(x: Any) -> bool:
-    """False for dynamic sizes, whose cotangents are dense anyway."""
-    if any(type(number) is not int for number in (*x.shape, *x.stride())):
-        return False
-    reach = 0
-    for stride, length in sorted(zip(x.stride(), x.shape, strict=True)):
-        if length > 1 and stride <= reach:
-            return True
-        reach += stride * (length - 1)
-    return False
 
 
 def _views_of(op: Any) -> list[Any]:

@@ -12,7 +12,12 @@ from safecast import _clock
 from safecast.frameworks.torch import devices, private
 from safecast.frameworks.torch.guard.dispatcher import DISPATCHER, as_tensor_beside, takes_numbers
 from safecast.frameworks.torch.guard.eager import forms_of, outs_of, signature_of
-from safecast.frameworks.torch.ir.calls import flattened, named_arguments, op_name
+from safecast.frameworks.torch.ir.calls import (
+    flattened,
+    may_overlap_itself,
+    named_arguments,
+    op_name,
+)
 from safecast.frameworks.torch.private import Function, Operator
 from safecast.frameworks.torch.run import kernel_call
 from safecast.frameworks.torch.run.kernel_call import KernelCall
@@ -82,9 +87,11 @@ class WatchedOp(Watched):
 
     def _find_kind(self, arguments: Any, options: Any) -> Kind | None:
         given = self._inputs(arguments, options)
-        key = tuple(map(kind_of, flattened(given.values())))
+        # A reference computes on a copy, in which a write no longer shows in other elements.
+        is_shared = any(map(may_overlap_itself, written_by(self._op, arguments, options)))
+        key = is_shared, *map(kind_of, flattened(given.values()))
         if not (kind := self._kinds.get(key)):
-            has_route = kernel_call.has_route(self._name, given)
+            has_route = not is_shared and kernel_call.has_route(self._name, given)
             size = kernel_call.bytes_for(self._name, given) if has_route else None
             kind = self._add_kind(key, self._name, size)
         return None if kind is None or kind.check.is_over else kind
