@@ -171,6 +171,11 @@ SLOW_ROUTES = {
 BEYOND_TORCH = {
     ("dynamic", "keep-whole"): "it runs uncompiled: softshrink's gradient takes no dynamic size",
     ("dynamic", "subsample-input"): "Inductor cannot lower this gradient for dynamic sizes",
+    **{
+        (name, remedy): "torch cannot compile a bare call of _fused_sgd_, which has no meta kernel"
+        for name in ROUTES | SLOW_ROUTES
+        for remedy in ("step-contiguously", "step-in-float32")
+    },
 }
 
 

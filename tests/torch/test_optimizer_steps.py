@@ -112,3 +112,16 @@ def test_a_step_that_is_a_tenth_too_long_is_healed():
         safecast.install(verify=True)
         with pytest.warns(safecast.SafecastWarning, match="where its formula gives"):
             torch.testing.assert_close(train("AdamW", [normal(0, 40)], True), right)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_compiled_step_is_cured_too(name, compiler):
+    def outcome(fused, wrap):
+        x = normal(0, 6, 8)[:, ::2].requires_grad_()
+        x.grad = normal(1, 6, 4)
+        wrap(getattr(torch.optim, name)([x], lr=0.25, fused=fused).step)()
+        return x
+
+    right = outcome(False, lambda step: step)
+    safecast.install(verify=False)
+    torch.testing.assert_close(outcome(True, torch.compile), right)
