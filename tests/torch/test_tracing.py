@@ -177,6 +177,19 @@ def test_effects_are_not_rehearsed_beside_another_thread():
     assert "traced functions: 1 right, 1 unchecked" in summary() and "other threads" in summary()
 
 
+def test_effects_are_rehearsed_beside_the_threads_that_build_inductors_code(mistraced, request):
+    from torch._inductor.async_compile import AsyncCompile
+
+    log = []
+    with torch._inductor.config.patch(compile_threads=2):
+        AsyncCompile.submit(int).result()  # as on a cold cache, with more than one core
+    request.addfinalizer(AsyncCompile.pool.cache_clear)
+    request.addfinalizer(AsyncCompile.pool().shutdown)
+    with pytest.warns(safecast.SafecastWarning, match="tracing gets"):
+        traced(lambda x: log.append(x.abs()))(ramp())
+    assert [x.tolist() for x in log] == [ramp().tolist()]
+
+
 class Doubling(torch.autograd.Function):
     forward = staticmethod(lambda context, x: x.round())
     backward = staticmethod(lambda context, cotangent: 2 * cotangent)

@@ -151,3 +151,10 @@ def keeping_version(tensor: Any) -> Any:
 
 def has_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks)
+
+
+def compile_threads() -> set[threading.Thread]:
+    """Inductor's pool for building C++, which stays for the life of the process."""
+    module = sys.modules.get("torch._inductor.async_compile")
+    is_started = module and module.AsyncCompile.pool.cache_info().currsize
+    return set(module.AsyncCompile.pool()._threads) if module and is_started else set()

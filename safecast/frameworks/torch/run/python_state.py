@@ -38,7 +38,10 @@ def is_alone() -> bool:
     def module_of(thread: threading.Thread) -> str:
         return str(getattr(vars(thread).get("_target"), "__module__", type(thread).__module__))
 
-    others = (x for x in threading.enumerate() if x is not threading.current_thread())
+    others = set(threading.enumerate()) - {
+        threading.current_thread(),
+        *private_frames.compile_threads(),
+    }
     return all(
         x.name == "safecast" or module_of(x).startswith(_IDLE_THREADS) or _is_autograds(x)
         for x in others
