@@ -633,7 +633,7 @@ def is_compile_error(error: BaseException) -> bool:
 
 
 def is_exporting_code() -> bool:
-    return bool(torch._functorch.config.bundled_autograd_cache)
+    return bool(getattr(torch._functorch.config, "bundled_autograd_cache", False))  # from 2.8 on
 
 
 def compiles_autograd() -> bool:
