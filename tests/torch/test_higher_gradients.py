@@ -8,8 +8,8 @@ import safecast
 from safecast.self_check.budget import BUDGET
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
-if not hasattr(torch.library, "get_kernel"):
-    pytest.skip("derivatives are checked from torch 2.9 on", allow_module_level=True)
+if torch.__version__ < "2.10":
+    pytest.skip("higher gradients are checked from torch 2.10 on", allow_module_level=True)
 import torch.utils.checkpoint  # noqa: E402
 
 from safecast.frameworks.torch import private  # noqa: E402

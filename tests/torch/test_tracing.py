@@ -14,6 +14,8 @@ import safecast
 from safecast.self_check.budget import BUDGET
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
+if torch.__version__ < "2.8":
+    pytest.skip("traces are checked from torch 2.8 on", allow_module_level=True)
 pytestmark = [
     pytest.mark.usefixtures("by_default"),
     pytest.mark.filterwarnings("ignore", "error::safecast.SafecastWarning"),

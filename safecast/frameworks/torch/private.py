@@ -290,7 +290,8 @@ def no_autograd_cache() -> Any:
 def no_donation() -> Iterator[None]:
     """A backward pass compiled within may run twice. With `donated_buffer` off only for the
     compile, torch would take the missing list of donations for a full one."""
-    module = "torch._functorch._aot_autograd.graph_compile"
+    name = "graph_compile" if torch.__version__ >= "2.9.0a0" else "jit_compile_runtime_wrappers"
+    module = f"torch._functorch._aot_autograd.{name}"
     importlib.import_module(module)
     with importlib.import_module("torch._dynamo.convert_frame").compile_lock, no_autograd_cache():
         undo = wrap(f"{module}:collect_bw_donated_buffer_idxs", lambda *_: [])

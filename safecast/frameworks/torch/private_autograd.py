@@ -12,6 +12,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 KEY = "AutogradCPU"
+CAN_READ_SAVED = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+"""Before 2.10, a saved tensor does not tell whether reading it would run a hook."""
 _functorch = torch._C._functorch
 
 

@@ -67,7 +67,8 @@ def _changed(effects: Any) -> Iterator[tuple[str, str]]:
 
 
 def can_tap_frames() -> bool:
-    return hasattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy")
+    """Before 2.8, Dynamo does not list the functions that it has traced."""
+    return hasattr(torch._guards.TracingContext, "get_traced_code")
 
 
 def add_bytecode_hook(hook: Callable[[CodeType, CodeType], CodeType | None]) -> Callable[[], None]:

@@ -62,6 +62,7 @@ class Place:
         """`keys` are the only ones that count, as of a module's globals."""
         self.name, self._target, self._keys = name, target, keys
         self._before = self._read()
+        self.is_compared = True
 
     def changes(self) -> dict[Any, Any]:
         """The entries that are other objects now. None stands for one that is gone."""
@@ -162,13 +163,20 @@ class Places(dict[int, Place]):
             queue.extend(parts)
 
     def _add(self, name: str, target: Any) -> bool:
-        if type(target) not in (*_CONTAINERS, types.CellType, random.Random):
+        kind = type(target)
+        if kind not in (*_CONTAINERS, types.CellType, random.Random):
             if not _is_all_in_its_dict(target):
                 return False
             target = vars(target)
         if id(target) not in self:
-            self[id(target)] = Place(name, target)
+            self[id(target)] = place = Place(name, target)
+            place.is_compared = not _is_torchs_context(kind)
         return True
+
+
+def _is_torchs_context(kind: type) -> bool:
+    """Such as `autocast`. What it notes for its own exit is nothing that a caller sees."""
+    return kind.__module__.startswith("torch.") and hasattr(kind, "__exit__")
 
 
 def _is_programs(kind: type) -> bool:

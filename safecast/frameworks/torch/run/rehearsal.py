@@ -142,7 +142,7 @@ class Rehearsals:
             with run:
                 returned = frame.run(code, arguments)
             changed = {"its result": returned}
-            for place in places:
+            for place in (x for x in places if x.is_compared):
                 for key, value in place.changes().items():
                     name = f"{place.name}[{key if isinstance(key, (str, int, tuple)) else ...!r}]"
                     changed[name], self._earlier[name] = value, place.earlier(key)

@@ -51,8 +51,10 @@ class TraceJudge:
 
     def why_unchecked(self, guarded_devices: Collection[str]) -> str | None:
         trace = self.trace
-        if trace.obstacle or not private_frames.can_tap_frames():
-            return trace.obstacle or "that takes a newer torch"
+        if not private_frames.can_tap_frames():
+            return "that takes torch 2.8"
+        if trace.obstacle:
+            return trace.obstacle
         if reason := tap.why_unobserved(self._places, guarded_devices):
             return reason
         if private.is_exporting_code():

@@ -41,6 +41,10 @@ class WatchedHigherGradients(Watched):
     def _look(self, outputs: Sequence[Any]) -> None:
         if THREAD.is_checking_kernel or THREAD.is_at_own_work:
             return
+        if not private_autograd.CAN_READ_SAVED:
+            reason = "each gradient of a gradient", "that takes torch 2.10"
+            self._watch.self_check.count_unchecked(*reason, layer="kernel")
+            return
         start, found = _clock.now(), []
         with self._checking(), fail_open("the check of higher gradients"):
             found = [(node, call, self._kind_of(call)) for node, call in saved_calls(outputs)]
