@@ -26,6 +26,12 @@ there = jax.jit(lambda xs: [x.astype(jnp.bfloat16) for x in xs])(sources)
 back = jax.jit(lambda xs: [x.astype(s.dtype) for x, s in zip(xs, sources)])(there)
 print(all(map(np.array_equal, sources, back)), jnp.allclose(there[0], there[0], 1e-5, 1e-5))
 """
+SOLVE = """
+import json, jax.numpy as jnp, numpy as np, safecast
+safecast.install()
+jnp.linalg.solve(np.eye(4) + 1, np.arange(4.0)).block_until_ready()
+print(json.dumps(safecast.status().self_check.to_json()))
+"""
 
 
 @pytest.mark.parametrize(
@@ -35,6 +41,13 @@ print(all(map(np.array_equal, sources, back)), jnp.allclose(there[0], there[0], 
 def test_each_faults_whole_kind_is_cured_on(lab, release, version):
     done = lab("native", f"jax=={release}", python=version).run(KINDS)
     assert (done.stdout, done.stderr) == ("[]\n", "")
+
+
+def test_a_program_that_solves_is_checked_on_the_oldest_release(lab, by_default):
+    done = lab("native", "jax==0.4.30").run("-c", SOLVE)
+    results = json.loads(done.stdout)
+    assert (results["not_right"], results["coverage"]) == ([], 1), done.stderr
+    assert [x["name"] for x in results["gaps"]] == ["LAPACK's sgetrf"]  # it has an older signature
 
 
 def test_the_sve_abort_is_real(lab):

@@ -79,7 +79,9 @@ class CompileRequest:
         build = alone.executable_build_options
         alone.num_partitions = alone.num_replicas = 1
         alone.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
-        build.use_spmd_partitioning = build.use_shardy_partitioner = False
+        build.use_spmd_partitioning = False
+        if hasattr(build, "use_shardy_partitioner"):  # jaxlib 0.4.30 has no Shardy
+            build.use_shardy_partitioner = False
         build.allow_spmd_sharding_propagation_to_parameters = [False]
         build.allow_spmd_sharding_propagation_to_output = [False]
 
