@@ -197,6 +197,25 @@ def test_a_fault_of_one_layout_is_healed_by_contiguous_operands():
             assert torch.ones(6)[::2].cumsum(0).tolist() == [1, 2, 3]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_kernel_that_ignores_the_strides_of_out_leaves_the_gaps_as_they_were(dtype):
+    def pooled():
+        whole = torch.full((1, 2, 2, 2, 2), 7, dtype=dtype)
+        aten.avg_pool3d.out(x, [2, 2, 2], out=whole[..., 0])
+        return whole
+
+    x = normal(1, 4, 4, 4).to(dtype)
+    x[0, -1, -1, -1] = torch.inf
+    right = torch.stack([y := F.avg_pool3d(x, 2), torch.full_like(y, 7)], -1)
+    if torch.equal(pooled(), right):
+        pytest.skip("avg_pool3d of this torch heeds them")
+    safecast.install(check_budget=0.9)
+    BUDGET._start_anew()
+    aten.avg_pool3d.out(x, [2, 2, 2], out=y)
+    with healing("'contiguous'"):
+        assert all(torch.equal(pooled(), right) for _ in range(3))
+
+
 def of_large(value):
     def spoil(result, x, *others):
         if x.dtype == torch.float32 and x[0] > 5:

@@ -94,7 +94,7 @@ class Dispatcher:
             if (key := private.key_of(device)) is None:
                 continue
             for name in sorted(stages.ops("kernels", device)):
-                for op, pure in forms_of(name, device):
+                for op, pure in forms_of(name, device.upper()):
                     behind = self._slot(op, key).behind, self._slot(pure, key).behind
                     kernel = GuardedKernel(guard, stages, device, name, op, pure, *behind)
                     fronts[op, key] = kernel.screen, _on_cpu(kernel.run, behind[0])

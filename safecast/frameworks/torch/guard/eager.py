@@ -25,15 +25,15 @@ _MOST_SIGNATURES = 1024
 _NON_FINITE = "finite", frozenset({"false"})
 
 
-def forms_of(name: str, device: str) -> Iterator[tuple[Any, Any]]:
+def forms_of(name: str, key: str) -> Iterator[tuple[Any, Any]]:
     """Each form of an op that has a kernel, in place and `out=` too, with the form that returns a
     new tensor. The others are written in terms of these. A fused step stands for itself."""
     if name in FUSED_STEPS:
         return ((op, op) for op in private.overloads(name))
     forms = [*private.overloads(name), *private.overloads(f"{name}_")]
-    ops = [op for op in forms if private.has_kernel(op, device.upper())]
+    ops = [op for op in forms if private.has_kernel(op, key)]
     ops = forms[:1] if all(private.schema(op).is_mutable for op in ops) else ops
-    ops = [op for op in ops if private.can_run_on(op, device.upper())]
+    ops = [op for op in ops if private.can_run_on(op, key)]
     pure = {inputs_of(op): op for op in ops if not private.schema(op).is_mutable}
     return ((op, pure[inputs_of(op)]) for op in ops if inputs_of(op) in pure)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -125,11 +125,14 @@ def _may_leave_range(given: Arguments, dtype: torch.dtype) -> bool:
 
 
 class KernelCall:
-    """`op` returns new tensors, and the arguments are as they were before the call."""
+    """`op` returns new tensors, and the arguments are as they were before the call. It will write
+    into `strided_outs`, which are not contiguous."""
 
-    def __init__(self, op: Operator, given: Arguments) -> None:
+    def __init__(self, op: Operator, given: Arguments, strided_outs: Iterable[Any] = ()) -> None:
         self._op, self._given, self._name = op, given, op_name(op)
         self.device = devices.device_of(given.values())
+        self._fronts = [(y := x.as_strided([x.numel()], [1]), y.clone()) for x in strided_outs]
+        """What a kernel overwrites if it ignores their strides, and what that holds now."""
 
     def judge(self, results: Sequence[Any], is_thorough: bool) -> Verdict:
         given, got = self._given, list(results)
@@ -190,7 +193,10 @@ class KernelCall:
     def heal(self, result: Any, route: str) -> None:
         """In the kernel's own results, whose dtypes and strides compiled code relies on."""
         right = self.results_by(route)
-        if self._name not in residuals.EQUATIONS:
+        if self._fronts and route == CONTIGUOUS:
+            for front, before in self._fronts:
+                front.copy_(before)
+        elif self._name not in residuals.EQUATIONS:
             return kernels.overwrite(result, right, self._must_keep_nan())
         for ours, values in zip(flattened([result]), right, strict=True):
             if values is not None and ours.shape == values.shape:
@@ -200,7 +206,7 @@ class KernelCall:
     @property
     def routes(self) -> list[str]:
         has_gaps = not all(_is_laid_out(x) for x in self._given.values() if torch.is_tensor(x))
-        return [CONTIGUOUS] * has_gaps + [EXACT]
+        return [CONTIGUOUS] * (has_gaps or bool(self._fronts)) + [EXACT]
 
     def _exact(self, given: Arguments, seed: int = 0) -> Sequence[Any]:
         generator = torch.Generator().manual_seed(seed) if seed else None

@@ -46,3 +46,14 @@ IN_PLACE = ("_index_put_impl", "put")
 """Only their forms in place have a kernel."""
 ON_CUDA = ("upsample_nearest2d",)
 """For their indices of 32 bits."""
+_PRODUCTS = "mm", "addmm", "mv", "bmm", "hspmm", "sparse_sampled_addmm", "_sparse_mm_reduce_impl"
+SPARSE = (
+    *_PRODUCTS,
+    "sum",
+    "add",
+    "_coalesce",
+    "_to_dense",
+    "_sparse_softmax",
+    "_sparse_log_softmax",
+)
+"""On the CPU. Most of them add up the entries of a row, or those of one index."""

@@ -22,6 +22,7 @@ from safecast.frameworks.torch.private_frames import Trace
 from safecast.frameworks.torch.self_check.derivatives import watched_derivatives
 from safecast.frameworks.torch.self_check.higher_gradients import WatchedHigherGradients
 from safecast.frameworks.torch.self_check.kernels import watched_kernels
+from safecast.frameworks.torch.self_check.sparse import watched_sparse_kernels
 from safecast.frameworks.torch.self_check.steps import watched_steps
 from safecast.frameworks.torch.self_check.watch import KernelWatch
 from safecast.self_check.check import SelfCheck
@@ -29,7 +30,7 @@ from safecast.self_check.check import SelfCheck
 
 def check_programs(self_check: SelfCheck) -> Detach:
     with contextlib.ExitStack() as undo:
-        sources = watched_kernels, watched_steps, watched_derivatives
+        sources = watched_kernels, watched_sparse_kernels, watched_steps, watched_derivatives
         watch = KernelWatch(self_check)
         undo.callback(watch.attach(*sources, lambda x: [WatchedHigherGradients(x)]))
         compile = functools.partial(_compile, self_check)

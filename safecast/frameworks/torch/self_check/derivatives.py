@@ -44,8 +44,7 @@ class WatchedDerivative(WatchedOp):
     layer = "derivative"
 
     def __init__(self, watch: KernelWatch, op: Operator) -> None:
-        super().__init__(watch, "cpu", op, op)
-        self._key = private_autograd.KEY
+        super().__init__(watch, "cpu", private_autograd.KEY, op, op)
         self._faults: dict[Kind, Fault] = {}
 
     def _call(self, kernel: Function, keys: Any, arguments: Any, options: Any) -> Any:

@@ -37,17 +37,20 @@ _MOST_SIGNATURES = 1024
 def watched_kernels(watch: KernelWatch) -> Iterator[WatchedOp]:
     for device in filter(private.key_of, watch.self_check.guard.devices):
         names = *WATCHED, *ON_CUDA * (device == "cuda")
-        forms = [pair for name in names for pair in forms_of(name, device)]
+        forms = [pair for name in names for pair in forms_of(name, device.upper())]
         forms += [(private.overloads(f"{x}_")[0], private.overloads(x)[0]) for x in IN_PLACE]
-        yield from (WatchedOp(watch, device, *x) for x in forms if private.has_own_kernel(x[0]))
+        own = (pair for pair in forms if private.has_own_kernel(pair[0]))
+        yield from (WatchedOp(watch, device, device.upper(), *pair) for pair in own)
 
 
 class WatchedOp(Watched):
-    """`pure` is the form of the op that returns new tensors."""
+    """The kernel at the dispatch key `key`. `pure` is the op's form that returns new tensors."""
 
-    def __init__(self, watch: KernelWatch, device: str, op: Operator, pure: Operator) -> None:
+    def __init__(
+        self, watch: KernelWatch, device: str, key: str, op: Operator, pure: Operator
+    ) -> None:
         super().__init__(watch, device)
-        self._op, self._pure, self._name, self._key = op, pure, op_name(pure), device.upper()
+        self._op, self._pure, self._name, self._key = op, pure, op_name(pure), key
         self._by_signature: dict[Any, Kind | None] = {}
         self._takes_numbers = takes_numbers(op)
 
@@ -89,9 +92,10 @@ class WatchedOp(Watched):
         given = self._inputs(arguments, options)
         # A reference computes on a copy, in which a write no longer shows in other elements.
         is_shared = any(map(may_overlap_itself, written_by(self._op, arguments, options)))
-        key = is_shared, *map(kind_of, flattened(given.values()))
+        outs = self._strided_outs(options)
+        key = is_shared, *outs, *map(kind_of, flattened(given.values()))
         if not (kind := self._kinds.get(key)):
-            has_route = not is_shared and kernel_call.has_route(self._name, given)
+            has_route = not is_shared and kernel_call.has_route(self._name, given | outs)
             size = kernel_call.bytes_for(self._name, given) if has_route else None
             kind = self._add_kind(key, self._name, size)
         return None if kind is None or kind.check.is_over else kind
@@ -126,7 +130,11 @@ class WatchedOp(Watched):
                 name for name, x in given.items() if torch.is_tensor(x) and address(x) in written
             )
             given |= {name: given[name].clone() for name in overlaps}
-        return KernelCall(self._pure, given)
+        return KernelCall(self._pure, given, self._strided_outs(options).values())
+
+    def _strided_outs(self, options: Any) -> dict[str, Any]:
+        outs = {name: options[name] for name in outs_of(self._op)}
+        return {name: x for name, x in outs.items() if not x.is_contiguous()}
 
     def _inputs(self, arguments: Any, options: Any) -> dict[str, Any]:
         given, outs = named_arguments(self._op, arguments, options), outs_of(self._op)

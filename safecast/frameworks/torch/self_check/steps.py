@@ -30,7 +30,7 @@ _BYTES_OF_AN_ELEMENT = 100
 
 def watched_steps(watch: KernelWatch) -> Iterator[WatchedStep]:
     ops = (op for name in FUSED_STEPS for op in private.overloads(name))
-    return (WatchedStep(watch, "cpu", op, op) for op in ops)
+    return (WatchedStep(watch, "cpu", "CPU", op, op) for op in ops)
 
 
 class WatchedStep(WatchedOp):
