@@ -1,13 +1,16 @@
 """Loops of steps under a plain install(), against unguarded.
 
 python -m benchmarks.torch_loops [NAME ...] [--seconds 60] [--rounds 1] [--only MODE] [--compiled]
+    [--default-malloc]
 
 Two processes take turns on one core, from their first step on, or from the second if compiled. The
 checked one has half of the time, so it gets half of the default budget. Ratios are of total times,
 which hold the checks.
 
-Where its buffers lie moves one convolution by 20% for the life of a process, and a step by some
+Where its buffers lie moves one convolution by 40% for the life of a process, and a step by some
 percent. So each process gets a heap with holes of its own, and rounds of new processes are summed.
+glibc's caches of small blocks pin the slivers beside aligned buffers, which then are reused cold.
+GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0 turns them off on both sides.
 """
 
 from __future__ import annotations
@@ -99,8 +102,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="pairs of processes")
     parser.add_argument("--only", choices=MODES)
     parser.add_argument("--compiled", action="store_true")
+    parser.add_argument("--default-malloc", action="store_true", help="it hands memory back")
     options = parser.parse_args()
-    prepare_for_timing()
+    prepare_for_timing(keeps_heap=not options.default_malloc)
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     for name in options.names:
         for mode in [options.only] if options.only else MODES:

@@ -140,11 +140,12 @@ def ratios(times: dict[str, list[float]]) -> list[float]:
     return [statistics.median(a / b for a, b in each) for each in pairs]
 
 
-def prepare_for_timing() -> None:
+def prepare_for_timing(keeps_heap: bool = True) -> None:
     warnings.simplefilter("ignore")
     # Whether glibc hands freed tensors back differs by process, and moves a step by up to 20%.
-    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+    if keeps_heap:
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
 
