@@ -14,7 +14,13 @@ NAN_TEST = "import jax; jax.jit(lambda x: abs(x) >= 0)(float('nan'))"
 
 
 @pytest.mark.parametrize(
-    ("identifier", "kind"), [("abs-of-complex-iota", "crash"), ("sub-byte-dot", "error")]
+    ("identifier", "kind"),
+    [
+        ("abs-of-complex-iota", "crash"),
+        ("sub-byte-dot", "error"),
+        ("e3m4-sqrt-rounds-twice", "wrong result"),
+        ("sharded-update-unclamped", "wrong result"),
+    ],
 )
 def test_a_buried_fault_gets_a_rule_that_cures_it(identifier, kind, needs_fault, tmp_path):
     result = diagnose_faults.try_fault(HERE, needs_fault(identifier), tmp_path / "case", True, [])

@@ -79,7 +79,8 @@ def _candidates(worker: Worker, program: Block) -> Iterator[_Candidate]:
     root = _most_telling(ops)
     yield from _options(worker, switches.SWITCHES, root)
     for name in causes.acting_passes(worker, program):
-        yield _Candidate({"name": "disable-passes", "passes": [name]}, (root,))
+        if name != "shardy-xla":  # without it, a program that states a sharding within fails
+            yield _Candidate({"name": "disable-passes", "passes": [name]}, (root,))
     yield from _options(worker, switches.LAST_RESORTS, root)
     # No flag helps where an op's own lowering is wrong, but another way to write the op may.
     for name, spec in VOCABULARY.remedies.items():

@@ -138,16 +138,18 @@ def _check(worker: Worker, case: BlockCase) -> tuple[str, str, str] | None:
     wide = {"c": "complex", "f": "float", "b": "bool"}.get(bound.value.dtype.kind, "object")
     taken = f"np.asarray({result}).astype({wide})"
     places = rejected(bound, got)
-    slack = float(bound.slack.max())
+    slack, shown = float(bound.slack.max()), got
     if got.size > _MOST_SHOWN or not Bounded(bound.value, np.asarray(slack)).rejects(got).any():
         index = tuple(map(int, np.unravel_index(places[0], got.shape)))
-        bound = bound.moved(lambda a: a[index])
+        bound, shown = bound.moved(lambda a: a[index]), got[index]
         taken, slack = f"{taken}[{', '.join(map(str, index)) or '()'}]", float(bound.slack)
     if wide in ("bool", "object"):
         return taken, str(bound.value.tolist()), "np.array_equal(got, want)"
-    # Written with two digits, so rounded up first.
+    # Rounded up to two digits, unless that would let the wrong value pass.
+    short = float(f"{min(slack * 1.05, 1e300):.2g}")
+    is_hidden = np.allclose(np.asarray(shown).astype(wide), bound.value, 0, short, equal_nan=True)
     comparison = (
-        f"np.allclose(got, want, rtol=0, atol={min(slack * 1.05, 1e300):.2g}, equal_nan=True)"
+        f"np.allclose(got, want, rtol=0, atol={slack if is_hidden else short}, equal_nan=True)"
     )
     return taken, _floats(bound.value), comparison
 
