@@ -26,6 +26,7 @@ _SCRIPT = """
 import torch
 import torch._functorch.config
 from safecast.frameworks.torch.guard import probe_language as program
+from safecast.frameworks.torch.guard.usages import USAGES
 from safecast.frameworks.torch.ir.calls import flattened
 
 probe = {probe!r}
@@ -57,9 +58,13 @@ def model(h, *inputs):
 step = torch.compile(model, dynamic=probe.get("dynamic")) if probe.get("compiled", True) else model
 for call in calls:
     inputs = list(call.values())
+    if usage := probe.get("usage"):
+        USAGES[usage](lambda *x: step(torch.rand(4, 16), *x)[1][0], *inputs)
+        continue
     for x in inputs if probe.get("gradient") else ():
         x.requires_grad_(x.is_floating_point())
-    h, results = step(torch.rand(4, 16), *inputs)
+    with torch.autocast("cpu", getattr(torch, probe.get("autocast", "half")), "autocast" in probe):
+        h, results = step(torch.rand(4, 16), *inputs)
     if probe.get("gradient"):
         results[0].backward(torch.rand_like(results[0]))
 """

@@ -28,6 +28,8 @@ _REMARKS = {
     "run": "a replay in another process is right, so the ops at fault are not known",
     "tracing": "no rule reaches the tracing; leave the function uncompiled, as the self-check of "
     "safecast.install() does once it has seen the fault",
+    "differentiation": "it takes tangents or a gradient's gradient, which no replay does; "
+    "safecast.install() runs such a graph uncompiled",
     "derivative": "no rule reaches autograd's formulas; the self-check of safecast.install() takes "
     "the derivative another way once it has seen the fault",
 }

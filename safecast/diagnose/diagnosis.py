@@ -80,7 +80,8 @@ class Diagnosis:
         run = self._verify(replace(self._launch, settings=replace(settings, ignore_table=True)))
         self.last_run, self.findings = healthy, run.findings
         for finding in self.findings:
-            investigate.look_up(finding, settings)
+            if finding.replays:  # else it would pass under any rule
+                investigate.look_up(finding, settings)
         return bool(self.findings)
 
     def _wrap_up(self) -> None:

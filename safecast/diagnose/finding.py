@@ -40,7 +40,7 @@ class Finding:
     """The smallest that fails so far."""
     failure: Verdict
     seen_in: str = "replay"
-    """As in `Assessment`, or "tracing" or "derivative" if the user's process has judged it."""
+    """As in `Assessment`, or the part that the user's process has judged, such as "tracing"."""
     program: str = "a program"
     call: int = 1
     line: str | None = None

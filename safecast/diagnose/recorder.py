@@ -109,7 +109,7 @@ class Recorder:
     def note_verdict(
         self, program: RecordedProgram, call: int, part: str, verdict: Verdict
     ) -> None:
-        """For a "tracing" or a "derivative" that is not right. Those are judged in this process."""
+        """For a part that is judged in this process, such as the "tracing", and is not right."""
         with contextlib.suppress(OSError):
             self._recording.write(ProgramHandle().key, call, "verdict", [program, part, verdict])
 

@@ -169,6 +169,65 @@ def test_a_fault_of_the_tracing_is_found_at_its_op_and_line(command, write, tmp_
     assert (code, report["verdict"], report["faults"][0]["ops"]) == (1, "no remedy", ["abs"])
 
 
+PENALTY = """
+import sys, torch
+from torch import nn
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(5, 4), {middle}, nn.Linear(4, 1))
+step = torch.compile(model)
+for call in range(4):
+    x = torch.randn(6, 5, requires_grad=True)
+    loss = step(x).sum()
+    if call == 2:  # none of the sampled calls
+        loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+    loss.backward()
+seen = [*(p.grad for p in model.parameters()), *model.buffers(), torch.rand(1)]
+open(sys.argv[1], "w").write(repr([x.tolist() for x in seen]))
+"""
+TANGENT = """
+import torch
+from torch.autograd import forward_ad
+step, x = torch.compile(lambda x: x * x * x), torch.rand(2, 4)
+step(x)
+with forward_ad.dual_level():
+    step(x)
+    step(forward_ad.make_dual(x, torch.ones_like(x)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "program"),
+    [
+        ("aot-tangent-is-lost", TANGENT),
+        ("aot-second-gradient-is-lost", PENALTY.format(middle="nn.Tanh()")),
+        ("aot-second-gradient-is-lost", PENALTY.format(middle="nn.BatchNorm1d(4), nn.Dropout()")),
+    ],
+    ids=["tangent", "penalty", "penalty with draws and writes"],
+)
+def test_a_lost_derivative_is_no_bug_of_the_users(command, write, needs_fault, fault, program):
+    needs_fault(fault)
+    script = write("derivative.py", program)
+    code, report = command("diagnose", "--ignore-table", "--out", "found", script, "seen")
+    assert (code, report["verdict"]) == (1, "no remedy")
+    assert report["faults"][0]["seen_in"] == "differentiation"
+
+
+def test_judging_a_cured_second_gradient_changes_nothing(command, python, write, tmp_path):
+    script = write("penalty.py", PENALTY.format(middle="nn.Tanh()"))
+    assert python("-m", "safecast", "run", script, tmp_path / "plain").returncode == 0
+    _, report = command("verify", script, tmp_path / "judged")
+    assert (report["findings"], report["returncode"]) == ([], 0)
+    assert (tmp_path / "judged").read_text() == (tmp_path / "plain").read_text()
+    reasons = [x["reason"] for x in report["not_judged"]]
+    assert any("second gradients are not compared" in x for x in reasons)
+
+
+def test_cured_or_healthy_tangents_are_no_finding(command, write):
+    _, report = command("verify", write("tangent.py", TANGENT))
+    assert (report["findings"], report["returncode"]) == ([], 0)
+    assert not any("differentiation" in x["reason"] for x in report["not_judged"])
+
+
 def test_a_backward_pass_that_draws_again_is_found(command, write, needs_fault):
     needs_fault("aot-memory-budget-redraws-random")
     script = write(

@@ -17,6 +17,7 @@ from safecast.diagnose.recorder import ProgramHandle, Recorder
 from safecast.diagnose.recording import COMPILING
 from safecast.frameworks.torch import devices, private, tap
 from safecast.frameworks.torch.diagnose import derivatives
+from safecast.frameworks.torch.diagnose.differentiation import Differentiated
 from safecast.frameworks.torch.ir.calls import flattened, op_name
 from safecast.frameworks.torch.private import Operator
 from safecast.frameworks.torch.private_frames import Trace
@@ -99,6 +100,7 @@ def _compile(recorder: Recorder, request: tap.CompileRequest) -> private.Functio
         private.compiled_name(), pickle.dumps(text.program), {"device": request.device.type}
     )
     _save(recorder, handle, 1, "inputs", inputs, lambda: text.case(inputs))
+    differentiated = Differentiated(recorder, request)
     with _busy(recorder, handle, COMPILING, private.is_meant_for_dynamo):
         compiled = request.build()
 
@@ -109,7 +111,7 @@ def _compile(recorder: Recorder, request: tap.CompileRequest) -> private.Functio
         if number > 1 and recorder.is_sampled(number):
             _save(recorder, handle, number, "inputs", arguments, lambda: text.case(arguments))
         with recorder.busy(handle, number):
-            returned = compiled(*arguments)
+            returned = differentiated.call(compiled, number, arguments)
         results = flattened([returned])
         if recorder.is_sampled(number) and all(map(is_ordinary, results)):
             _save(recorder, handle, number, "outputs", results, lambda: _each_packed(results))

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx import GraphModule
 
 from safecast._errors import error_summary
 from safecast.frameworks.torch import devices, private
+from safecast.frameworks.torch.private import Function
 from safecast.frameworks.torch.run.backward import Gradients
 from safecast.frameworks.torch.run.call_judge import CallJudge
-from safecast.frameworks.torch.run.observing import outputs_of, zeros_for
+from safecast.frameworks.torch.run.observing import made_up, outputs_of, zeros_for
 from safecast.frameworks.torch.run.own_work import own_work
 from safecast.frameworks.torch.run.snapshot import Snapshot, is_large_parameter
 from safecast.judge import RIGHT, Mismatch, OutputKey, Verdict, undecided_in
@@ -104,26 +105,37 @@ class GradientJudge:
     def _by_history(self, cotangents: Gradients, got: Gradients) -> Verdict:
         """It is to be differentiated again, so its gradients must have a history."""
         if self._live and _versions(self._live) == self._versions:
-            self.right = _differentiable_gradients(
+            self.right = differentiable_gradients(
                 self._module, self.snapshot, self._live, cotangents
             )
-            for key, gradient in self.right.items():
-                if gradient.requires_grad and not private.has_own_history(got.get(key)):
-                    detail = f"{key} cannot be differentiated again"
-                    return Verdict("wrong result", detail, (Mismatch(key, "differentiability"),))
+            if verdict := lost_history(self.right, got):
+                return verdict
         raise NotImplementedError("it is to be differentiated again")
 
 
-def _differentiable_gradients(
-    module: Any, snapshot: Snapshot, inputs: Sequence[Any], cotangents: Gradients
+def lost_history(right: Gradients, got: Gradients) -> Verdict | None:
+    for key, gradient in right.items():
+        if gradient.requires_grad and not private.has_own_history(got.get(key)):
+            detail = f"{key} cannot be differentiated again"
+            return Verdict("wrong result", detail, (Mismatch(key, "differentiability"),))
+    return None
+
+
+def differentiable_gradients(
+    function: Function,
+    snapshot: Snapshot,
+    inputs: Sequence[Any],
+    cotangents: Gradients | Literal["made up"],
 ) -> Gradients:
-    """By the graph op by op, on the call's own inputs, which it must not change."""
-    if any(key.kind != "result" for key in cotangents):
+    """It runs on these very inputs."""
+    if cotangents != "made up" and any(key.kind != "result" for key in cotangents):
         raise NotImplementedError("it starts from a value that is not returned")
     # Through views, so that the gradient by one input leaves out the way through another.
     views = [x.view_as(x) if getattr(x, "requires_grad", False) else x for x in inputs]
     with snapshot.casting():
-        results = outputs_of((), module(*views))
+        results = outputs_of((), function(*views))
+    if cotangents == "made up":
+        cotangents = {key: made_up(x, key.number).to(x.dtype) for key, x in results.items()}
     wanted = {OutputKey("gradient", n): x for n, x in enumerate(views) if x is not inputs[n]}
     roots = {key: results[key] for key in cotangents if results[key].requires_grad}
     seeds = [cotangents[key] for key in roots]
