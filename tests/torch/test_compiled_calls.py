@@ -22,6 +22,7 @@ PAIR = "x = integers(3, 4) / 4; w = integers(4, 4, seed=1) / 4"
     ("usage", "program"),
     [
         ("tangent", "tanh(x @ w)"),
+        ("late-tangent", "tanh(x @ w)"),
         ("second-gradient", "tanh(linear(x, w)) @ w"),
         ("second-gradient", "(x @ w).exp()[1:]"),
         ("refill", "linear(x[1:], w)"),

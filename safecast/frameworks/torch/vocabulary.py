@@ -283,7 +283,7 @@ VOCABULARY = Vocabulary(
         **dict.fromkeys(("compiled", "gradient", "dynamic", "in_branch"), bool),
         "autocast": frozenset({"bfloat16", "float16"}),
         "options": dict,
-        "usage": frozenset({"refill", "second-gradient", "tangent"}),
+        "usage": frozenset({"late-tangent", "refill", "second-gradient", "tangent"}),
         "tolerance": float,
         "threads": int,
         "memory_budget": float,

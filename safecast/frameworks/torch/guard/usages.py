@@ -16,6 +16,12 @@ def _tangent(function: Function, x: Any, *others: Any) -> Any:
         return forward_ad.unpack_dual(function(dual, *others) + dual).tangent
 
 
+def _late_tangent(function: Function, *inputs: Any) -> Any:
+    """Of a function that was first called without one."""
+    function(*inputs)
+    return _tangent(function, *inputs)
+
+
 def _second_gradient(function: Function, *inputs: Any) -> Any:
     """The gradients, by all inputs, of the result plus the square of its gradient by the first."""
     leaves = [x.detach().requires_grad_() for x in inputs]
@@ -36,4 +42,9 @@ def _refill(function: Function, batch: Any, *others: Any) -> Any:
     return torch.tensor(False)
 
 
-USAGES = {"refill": _refill, "second-gradient": _second_gradient, "tangent": _tangent}
+USAGES = {
+    "late-tangent": _late_tangent,
+    "refill": _refill,
+    "second-gradient": _second_gradient,
+    "tangent": _tangent,
+}
