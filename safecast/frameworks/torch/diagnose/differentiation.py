@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from safecast._errors import error_summary
-from safecast._signals import handlers_wait
 from safecast.diagnose.recorder import Recorder
 from safecast.diagnose.recording import RecordedProgram
 from safecast.frameworks.torch import devices, private, tap
+from safecast.frameworks.torch.diagnose.in_process import verdict_of
+from safecast.frameworks.torch.guard.compiled_calls import compiled_ends
 from safecast.frameworks.torch.ir.calls import flattened
 from safecast.frameworks.torch.ir.fx_view import copy_of
 from safecast.frameworks.torch.private import Function
@@ -46,8 +47,8 @@ class Differentiated:
             return compiled(*arguments)
         first = private.next_autograd_number()
         returned = compiled(*arguments)
-        if node := _backward_node([*flattened([returned]), *arguments], first):
-            self._watch(node, compiled, number, arguments)
+        if ends := compiled_ends([*flattened([returned]), *arguments], first):
+            self._watch(ends[0].tensor.grad_fn, compiled, number, arguments)
         return returned
 
     def _judge_tangents(self, compiled: Function, arguments: Sequence[Any]) -> Verdict:
@@ -91,28 +92,13 @@ class Differentiated:
         return lost_history(right, got) or unchecked
 
     def _note(self, call: int, judge: Callable[[], Verdict]) -> None:
-        try:
-            if self._device != devices.CPU:
-                raise NotImplementedError("that is checked on the CPU alone")
-            with handlers_wait(), private.without_modes(), private.unprofiled():
-                verdict = judge()
-        except NotImplementedError as reason:
-            verdict = Verdict("unchecked", str(reason))
-        except Exception as error:  # the user's program must go on as it would have
-            verdict = Verdict("unchecked", f"checking it raised {error_summary(error)}")
+        elsewhere = Verdict("unchecked", "that is checked on the CPU alone")
+        verdict = verdict_of(judge) if self._device == devices.CPU else elsewhere
         if verdict != RIGHT:
             outline, setup = pickle.dumps(Program((), (), ())), {"device": self._device.type}
             line = graph.last_line(self._module)
             program = RecordedProgram("torch", self._name, line, outline, setup)
             self._recorder.note_verdict(program, call, "differentiation", verdict)
-
-
-def _backward_node(values: Sequence[Any], first: int) -> Any:
-    """The compiled node, made since autograd's number `first`, that these or their bases left."""
-    tensors = [x for x in values if torch.is_tensor(x)]
-    nodes = (getattr(x, "grad_fn", None) for x in (*tensors, *map(private.base_of, tensors)))
-    compiled = filter(private.is_compiled_backward, nodes)
-    return next((node for node in compiled if private.autograd_number(node) >= first), None)
 
 
 def _without_history(x: Any) -> Any:

@@ -10,17 +10,15 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from safecast._errors import error_summary
-from safecast._signals import handlers_wait
 from safecast.diagnose.recorder import Recorder
 from safecast.diagnose.recording import COMPILING, RecordedProgram
 from safecast.frameworks.torch import devices, private, private_frames
+from safecast.frameworks.torch.diagnose.in_process import verdict_of
 from safecast.frameworks.torch.private_frames import Trace
 from safecast.frameworks.torch.run.program import Program, Statement
 from safecast.frameworks.torch.run.rehearsal import Frame
 from safecast.frameworks.torch.run.trace_judge import TraceJudge
 from safecast.judge import RIGHT, Verdict
-from safecast.self_check.check import Uncheckable
 from safecast.self_check.schedule import SAMPLED_CALLS
 
 
@@ -48,14 +46,15 @@ class RecordedFrame:
         if not is_due or devices.is_capturing(judge.device) or not self._lock.acquire(False):
             return False
         frame, lost = Frame.of(judge.trace, sys._getframe(1), cells), None
+
+        def judge_frame() -> Verdict:
+            nonlocal lost
+            verdict = judge.judge(frame, is_thorough=True)
+            lost = judge.first_lost_op(frame) if verdict.is_wrong else None
+            return verdict
+
         try:
-            with handlers_wait(), private.without_modes(), private.unprofiled():
-                verdict = judge.judge(frame, is_thorough=True)
-                lost = judge.first_lost_op(frame) if verdict.is_wrong else None
-        except (Uncheckable, NotImplementedError) as reason:
-            verdict = Verdict("unchecked", str(reason))
-        except Exception as error:  # the user's program must go on as it would have
-            verdict = Verdict("unchecked", f"checking it raised {error_summary(error)}")
+            verdict = verdict_of(judge_frame)
         finally:
             self._lock.release()
         if verdict != RIGHT:

@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -64,6 +64,25 @@ def watch_calls(compilation: Compilation, compiled: Function, examples: Sequence
     return private.in_place_of(compiled, call)
 
 
+class End(NamedTuple):
+    position: int
+    is_base: bool
+    tensor: Any
+
+
+def compiled_ends(values: Sequence[Any], first: int) -> list[End]:
+    """The values, or else their bases, that left a compiled node of number `first` or later."""
+    ends = []
+    for position, value in enumerate(values):
+        forms = (value, private.base_of(value)) if torch.is_tensor(value) else ()
+        for is_base, x in enumerate(forms):
+            node = getattr(x, "grad_fn", None)
+            if private.is_compiled_backward(node) and private.autograd_number(node) >= first:
+                ends.append(End(position, bool(is_base), x))
+                break
+    return ends
+
+
 def _has_tangent(x: Any) -> bool:
     return torch.is_tensor(x) and forward_ad.unpack_dual(x).tangent is not None
 
@@ -100,15 +119,10 @@ class _Watcher:
         tensors = [n for n, x in enumerate(inputs) if torch.is_tensor(x) and not x.is_inference()]
         self._transient = [n for n in tensors if not isinstance(inputs[n], torch.nn.Parameter)]
         found: dict[int, tuple[int, bool]] = {}
-        for position, output in enumerate(outputs):
-            forms = (output, private.base_of(output)) if torch.is_tensor(output) else ()
-            for is_base, x in enumerate(forms):
-                node = getattr(x, "grad_fn", None)
-                if private.is_compiled_backward(node) and private.autograd_number(node) >= first:
-                    if not found:
-                        private.wrap_backward_class(node, _backward)
-                    found.setdefault(x.output_nr, (position, bool(is_base)))
-                    break
+        for position, is_base, x in compiled_ends(outputs, first):
+            if not found:
+                private.wrap_backward_class(x.grad_fn, _backward)
+            found.setdefault(x.output_nr, (position, is_base))
         self.outputs, self._tensors = found, tensors
 
     def _note(self, inputs: Sequence[Any]) -> ForwardCall:
